@@ -1,0 +1,77 @@
+"""A benchmark's results as a Markdown table and as a plot."""
+
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from .peers import OURS
+
+Results = dict[str, Any]
+
+
+def _rate(workload: Results, contender: str) -> str:
+    rate = workload["rates"].get(contender)
+    return "not run" if rate is None else f"{rate:.3g}"
+
+
+def _against_best_peer(workload: Results) -> str:
+    peers = [rate for name, rate in workload["rates"].items() if name != OURS]
+    return f"{workload['rates'][OURS] / max(peers):.2f}" if peers else "no peer"
+
+
+def table(results: Results) -> str:
+    names = results["contenders"]
+    rows = [["Workload", "Unit", *names, "Against the best peer", "Workspace, KiB"]]
+    rows.append(["---", "---"] + ["--:"] * (len(names) + 2))
+    notes = []
+    for workload in results["workloads"]:
+        workspace = workload["workspace_bytes"]
+        rows.append(
+            [
+                workload["name"],
+                workload["unit"],
+                *(_rate(workload, name) for name in names),
+                _against_best_peer(workload),
+                "not measured" if workspace is None else f"{workspace / 1024:.0f}",
+            ]
+        )
+        notes += [
+            f"- {name}, {workload['name']}: {why}" for name, why in workload["not_run"].items()
+        ]
+
+    host = ", ".join(f"{name} {us:.1f} µs" for name, us in results["host_microseconds"].items())
+    versions = ", ".join(f"{name} {number}" for name, number in results["versions"].items())
+    lines = [f"Measured on {results['device']} ({versions}).", ""]
+    lines += [f"| {' | '.join(row)} |" for row in rows]
+    lines += ["", f"Host time of a warm tiny call: {host}."]
+    if notes:
+        lines += ["", "Not run:", *notes]
+    return "\n".join(lines) + "\n"
+
+
+def plot(results: Results, path: Path) -> None:
+    by_unit: dict[str, list[Results]] = {}
+    for workload in results["workloads"]:
+        by_unit.setdefault(workload["unit"], []).append(workload)
+    names = results["contenders"]
+    width = 0.85 / len(names)
+
+    figure = Figure(figsize=(13, 4.5), layout="constrained")
+    ratios = [len(workloads) for workloads in by_unit.values()]
+    panels = figure.subplots(1, len(by_unit), width_ratios=ratios, squeeze=False)[0]
+    for axes, (unit, workloads) in zip(panels, by_unit.items(), strict=True):
+        for place, name in enumerate(names):
+            shift = (place - (len(names) - 1) / 2) * width
+            bars = axes.bar(
+                [index + shift for index in range(len(workloads))],
+                [workload["rates"].get(name, 0) for workload in workloads],
+                width,
+                label=name,
+            )
+            axes.bar_label(bars, [_rate(workload, name) for workload in workloads], fontsize=7)
+        axes.set_xticks(range(len(workloads)), [workload["name"] for workload in workloads])
+        axes.set_ylabel(f"useful {unit}")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
+    figure.suptitle(f"bf16 forward, measured on {results['device']}")
+    figure.savefig(path, dpi=100)

@@ -1,0 +1,86 @@
+"""The shapes that are timed, and what counts as useful work in them."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    batch: int
+    heads: int
+    key_heads: int
+    length: int
+    head_dim: int
+    padded: bool = False
+    causal: bool = False
+    decode: bool = False  # one query row
+
+    @property
+    def unit(self) -> str:
+        return "TB/s" if self.decode else "TFLOP/s"
+
+    def shrunk(self) -> "Workload":
+        return replace(
+            self,
+            batch=min(self.batch, 3),
+            heads=self.heads // self.key_heads * 2,
+            key_heads=2,
+            length=128,
+        )
+
+
+WORKLOADS = (
+    Workload("dense-4k", 4, 32, 32, 4096, 128),
+    Workload("causal-8k-gqa", 2, 32, 8, 8192, 128, causal=True),
+    Workload("pad-encoder-512", 64, 12, 12, 512, 64, padded=True),
+    Workload("pad-2k", 16, 16, 16, 2048, 128, padded=True),
+    Workload("pad-causal-4k-gqa", 8, 32, 8, 4096, 128, padded=True, causal=True),
+    Workload("decode-b32-8k", 32, 32, 8, 8192, 128, padded=True, decode=True),
+    Workload("decode-b1-64k", 1, 32, 8, 65536, 128, decode=True),
+)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """bf16 `[B, H, S, D]` views of `[B, S, H, D]` memory, and int32 lengths on the same device."""
+
+    workload: Workload
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    query_lengths: torch.Tensor
+    key_lengths: torch.Tensor
+
+    def useful_work(self) -> float:
+        """FLOPs on the unpadded, unmasked scores; for decode, the bytes of valid K and V."""
+        shape = self.workload
+        keys = self.key_lengths.double()
+        if shape.decode:
+            return (
+                2 * shape.key_heads * shape.head_dim * self.key.element_size() * float(keys.sum())
+            )
+        scores = float((keys * self.query_lengths).sum()) / (2 if shape.causal else 1)
+        return 4 * shape.heads * shape.head_dim * scores
+
+
+def make_inputs(workload: Workload, device: torch.device) -> Inputs:
+    """Padded lengths are evenly spaced from S/8 to S, shuffled, and alike for queries and keys."""
+    torch.manual_seed(0)
+
+    def random(rows: int, heads: int) -> torch.Tensor:
+        shape = (workload.batch, rows, heads, workload.head_dim)
+        return torch.randn(shape, dtype=torch.bfloat16, device=device).transpose(1, 2)
+
+    shortest = workload.length / 8 if workload.padded else workload.length
+    spaced = torch.linspace(shortest, workload.length, workload.batch).round()
+    lengths = spaced[torch.randperm(workload.batch)].to(device, torch.int32)
+    return Inputs(
+        workload,
+        query=random(1 if workload.decode else workload.length, workload.heads),
+        key=random(workload.length, workload.key_heads),
+        value=random(workload.length, workload.key_heads),
+        query_lengths=torch.ones_like(lengths) if workload.decode else lengths,
+        key_lengths=lengths,
+    )

@@ -1,0 +1,13 @@
+// Each backend writes every element of the results, whatever their strides.
+// The problem has at least one row.
+#pragma once
+
+#include "problem/results.h"
+
+namespace sdpa_rocm {
+
+void run_cpu(const Problem& problem, const Results& results);
+void run_reference(const Problem& problem, const Results& results);
+void run_generated(const Problem& problem, const Results& results);
+
+}  // namespace sdpa_rocm

@@ -1,0 +1,63 @@
+#include "forward_arguments.h"
+
+#include <c10/util/Exception.h>
+
+#include <algorithm>
+#include <string_view>
+
+namespace sdpa_rocm {
+namespace {
+
+struct Field {
+  std::string_view name;
+  size_t offset;
+  size_t bytes;
+};
+
+#define FIELD(path) \
+  Field { #path, offsetof(ForwardArguments, path), sizeof(ForwardArguments{}.path) }
+#define STRIDED(name) \
+  FIELD(name.data), FIELD(name.batch_stride), FIELD(name.head_stride), FIELD(name.row_stride)
+#define PER_BATCH(name) FIELD(name.data), FIELD(name.stride), FIELD(name.words)
+
+constexpr Field kFields[] = {
+    STRIDED(query),
+    STRIDED(key),
+    STRIDED(value),
+    STRIDED(output),
+    FIELD(logsumexp),
+    STRIDED(bias),
+    FIELD(bias.key_stride),
+    PER_BATCH(key_lengths),
+    PER_BATCH(query_lengths),
+    PER_BATCH(key_starts),
+    PER_BATCH(diagonal_offsets),
+    FIELD(band.left),
+    FIELD(band.right),
+    FIELD(band.bounded_left),
+    FIELD(band.bounded_right),
+    FIELD(band.bottom_right),
+    FIELD(scoring.scale),
+    FIELD(scoring.softcap),
+    FIELD(shape.heads),
+    FIELD(shape.heads_per_key_head),
+    FIELD(shape.queries),
+    FIELD(shape.keys),
+    FIELD(work.first_batch),
+    FIELD(work.first_head),
+    FIELD(work.pairs),
+    FIELD(global_scratch),
+    FIELD(profile_scratch),
+};
+
+}  // namespace
+
+size_t forward_argument_offset(const std::string& name, size_t bytes) {
+  const Field* field = std::ranges::find(kFields, name, &Field::name);
+  TORCH_CHECK(field != std::end(kFields) && field->bytes == bytes, "sdpa_rocm: a kernel takes '",
+              name, "' of ", bytes,
+              " bytes, which this build of the extension cannot pass; reinstall the package");
+  return field->offset;
+}
+
+}  // namespace sdpa_rocm

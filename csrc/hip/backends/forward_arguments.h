@@ -1,0 +1,56 @@
+// Every value that a forward kernel may take. kernels/arguments.py describes the records.
+// A kernel lists the ones that it takes by name and size, so the order here does not matter.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+namespace sdpa_rocm {
+
+struct ForwardArguments {
+  struct Rows {
+    const void* data;
+    int64_t batch_stride, head_stride;
+    int32_t row_stride;
+  };
+  struct Bias {
+    const void* data;
+    int64_t batch_stride, head_stride, row_stride, key_stride;
+  };
+  struct PerBatch {
+    const void* data;
+    int32_t stride, words;
+  };
+  struct Band {
+    int64_t left, right;
+    int32_t bounded_left, bounded_right, bottom_right;
+  };
+  struct Scoring {
+    float scale, softcap;
+  };
+  struct Shape {
+    int32_t heads, heads_per_key_head, queries, keys;
+  };
+  struct Slice {
+    int64_t first_batch;
+    int32_t first_head, pairs;
+  };
+
+  Rows query, key, value, output;
+  void* logsumexp;
+  Bias bias;
+  PerBatch key_lengths, query_lengths, key_starts, diagonal_offsets;
+  Band band;
+  Scoring scoring;
+  Shape shape;
+  Slice work;
+  // Triton appends these two to every kernel.
+  void* global_scratch;
+  void* profile_scratch;
+};
+
+// Where in ForwardArguments a kernel's parameter is. Throws unless name and size both match.
+size_t forward_argument_offset(const std::string& name, size_t bytes);
+
+}  // namespace sdpa_rocm

@@ -1,0 +1,68 @@
+#include "kernel_spec.h"
+
+namespace sdpa_rocm {
+namespace {
+
+std::string_view short_name(at::ScalarType type) {
+  switch (type) {
+    case at::kBFloat16:
+      return "bf16";
+    case at::kHalf:
+      return "fp16";
+    case at::kFloat:
+      return "fp32";
+    case at::kBool:
+      return "bool";
+    default:
+      TORCH_INTERNAL_ASSERT(false, "no kernel reads ", type);
+  }
+}
+
+std::string_view scoring_of(const Problem& problem) {
+  if (problem.softcap) return "softcap";
+  // Folding the scale into the exponent needs it to keep the scores' order, and to stay a normal
+  // fp32. A floating bias has to be added to scaled scores.
+  const bool folds = problem.scale > 1e-30 && problem.scale < 1e30;
+  const bool adds_bias = problem.bias.defined() && problem.bias.scalar_type() != at::kBool;
+  return folds && !adds_bias ? "folded" : "scaled";
+}
+
+std::string_view bias_layout_of(const Problem& problem) {
+  const at::Tensor& bias = problem.bias;
+  if (!bias.defined()) return "none";
+  if (used_stride(bias, 2) == 0) return "keys";
+  // A key start would move the tiles off the alignment.
+  const bool in_vectors = !problem.key_starts.defined() && has_aligned_rows(bias, kVectorBytes) &&
+                          problem.keys * bias.element_size() % kVectorBytes == 0;
+  return in_vectors ? "aligned" : "strided";
+}
+
+}  // namespace
+
+bool has_aligned_rows(const at::Tensor& tensor, int64_t bytes) {
+  bool aligned = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % bytes == 0;
+  for (int64_t dim = 0; dim < 3; ++dim) {
+    aligned &= used_stride(tensor, dim) * tensor.element_size() % bytes == 0;
+  }
+  return aligned && (tensor.size(3) == 1 || tensor.stride(3) == 1);
+}
+
+KernelSpec kernel_spec(const Problem& problem) {
+  return {
+      .head_dim = problem.head_dim,
+      // Without values the logsumexp is still wanted; the keys stand in for them.
+      .value_dim = problem.value_dim > 0 ? problem.value_dim : problem.head_dim,
+      .dtype = short_name(problem.query.scalar_type()),
+      .scoring = scoring_of(problem),
+      .bias_dtype = problem.bias.defined() ? short_name(problem.bias.scalar_type()) : "none",
+      .bias_layout = bias_layout_of(problem),
+  };
+}
+
+std::string KernelSpec::json() const {
+  return c10::str(R"({"dtype": ")", dtype, R"(", "head_dim": )", head_dim, R"(, "value_dim": )",
+                  value_dim, R"(, "scoring": ")", scoring, R"(", "bias_dtype": ")", bias_dtype,
+                  R"(", "bias_layout": ")", bias_layout, R"("})");
+}
+
+}  // namespace sdpa_rocm

@@ -1,0 +1,38 @@
+// What is fixed when a generated kernel is compiled. generator/spec.py describes each field.
+#pragma once
+
+#include <compare>
+#include <string>
+#include <string_view>
+
+#include "problem/problem.h"
+
+namespace sdpa_rocm {
+
+// Kernels address global memory in vectors of up to this many bytes.
+inline constexpr int64_t kVectorBytes = 16;
+
+// The strings are literals.
+struct KernelSpec {
+  int64_t head_dim;
+  int64_t value_dim;
+  std::string_view dtype;
+  std::string_view scoring;
+  std::string_view bias_dtype;
+  std::string_view bias_layout;
+
+  auto operator<=>(const KernelSpec&) const = default;
+  std::string json() const;
+};
+
+KernelSpec kernel_spec(const Problem& problem);
+
+// The stride of a dimension of size 1 may be anything, so it must not spoil an alignment check.
+inline int64_t used_stride(const at::Tensor& tensor, int64_t dim) {
+  return tensor.size(dim) > 1 ? tensor.stride(dim) : 0;
+}
+
+// Whether the last dimension of a 4-D tensor is dense and each row starts on a multiple of `bytes`.
+bool has_aligned_rows(const at::Tensor& tensor, int64_t bytes);
+
+}  // namespace sdpa_rocm

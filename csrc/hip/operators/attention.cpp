@@ -1,0 +1,91 @@
+// The CPU and GPU kernels of the operators: validate, select, run.
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <torch/library.h>
+
+#include "backends/backends.h"
+#include "backends/kernel_spec.h"
+#include "selection.h"
+
+namespace sdpa_rocm {
+namespace {
+
+using Strings = std::vector<std::string>;
+
+void run(Backend backend, const Problem& problem, const Results& results) {
+  if (!problem.has_rows()) return;
+  // The ATen calls of a backend are an implementation detail, which autocast must not reach.
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  switch (backend) {
+    case Backend::Generated:
+      return run_generated(problem, results);
+    case Backend::Reference:
+      return run_reference(problem, results);
+    case Backend::Cpu:
+      return run_cpu(problem, results);
+    case Backend::Asm:
+      TORCH_INTERNAL_ASSERT(false, "selection refuses the ASM backend");
+  }
+}
+
+// The dispatcher needs each function's parameters spelled out; this spells them once.
+template <typename... Arguments>
+struct Kernels {
+  static std::tuple<at::Tensor, at::Tensor> attention(Arguments... arguments) {
+    const Problem problem = validate({arguments...});
+    const Backend backend = select_backend(problem, forced_backend());
+    Results results = allocate_results(problem);
+    run(backend, problem, results);
+    return {std::move(results.output), std::move(results.logsumexp)};
+  }
+
+  static void attention_out(Arguments... arguments, const at::Tensor& output,
+                            const at::Tensor& logsumexp) {
+    const Call call{arguments...};
+    const Problem problem = validate(call);
+    const Results results{output, logsumexp};
+    check_results(call, problem, results);
+    const Backend backend = select_backend(problem, forced_backend());
+    // First, because it throws for an inference tensor outside inference mode.
+    output.unsafeGetTensorImpl()->bump_version();
+    logsumexp.unsafeGetTensorImpl()->bump_version();
+    run(backend, problem, results);
+  }
+
+  static std::tuple<std::string, Strings, Strings, Strings> explain(Arguments... arguments) {
+    const Problem problem = validate({arguments...});
+    const Backend backend = select_backend(problem, forced_backend());
+    Strings specs, names, reasons;
+    if (backend == Backend::Generated && problem.has_rows()) {
+      specs.push_back(kernel_spec(problem).json());
+    }
+    for (const auto& [declined, reason] : declined_backends(problem, backend)) {
+      names.emplace_back(backend_name(declined));
+      reasons.push_back(reason);
+    }
+    return {std::string(backend_name(backend)), specs, names, reasons};
+  }
+};
+
+using Required = const at::Tensor&;
+using Optional = const OptionalTensor&;
+using Attention =
+    Kernels<Required, Required, Required, Optional, Optional, Optional, Optional, Optional, bool,
+            std::optional<std::string_view>, std::optional<int64_t>, std::optional<int64_t>,
+            std::optional<double>, std::optional<double>, double, Optional>;
+
+void register_attention(torch::Library& library) {
+  library.impl("attention", TORCH_FN(Attention::attention));
+  library.impl("attention.out", TORCH_FN(Attention::attention_out));
+}
+
+}  // namespace
+
+// ROCm builds of PyTorch use the CUDA key too.
+TORCH_LIBRARY_IMPL(sdpa_rocm, CUDA, library) { register_attention(library); }
+TORCH_LIBRARY_IMPL(sdpa_rocm, CPU, library) { register_attention(library); }
+
+TORCH_LIBRARY_IMPL(_sdpa_rocm, CompositeExplicitAutograd, library) {
+  library.impl("explain", TORCH_FN(Attention::explain));
+}
+
+}  // namespace sdpa_rocm

@@ -1,0 +1,109 @@
+// PyTorch's scaled_dot_product_attention in terms of `attention`.
+//
+// Of the dimensions before the last two, the first becomes the batch and the rest the heads.
+#include <ATen/ExpandUtils.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include "problem/problem.h"
+#include "problem/tensor_checks.h"
+
+namespace sdpa_rocm {
+namespace {
+
+using Sizes = c10::SymDimVector;
+using Optional = const OptionalTensor&;
+using Attention = std::tuple<at::Tensor, at::Tensor>(
+    const at::Tensor&, const at::Tensor&, const at::Tensor&, Optional, Optional, Optional, Optional,
+    Optional, bool, std::optional<std::string_view>, std::optional<c10::SymInt>,
+    std::optional<c10::SymInt>, std::optional<double>, std::optional<double>, double, Optional);
+
+c10::SymInt heads_of(const at::Tensor& tensor) {
+  return tensor.dim() > 2 ? tensor.sym_size(-3) : 1;
+}
+
+Sizes leading_sizes(const at::Tensor& tensor) {
+  return Sizes(tensor.sym_sizes().begin(), tensor.sym_sizes().end() - 2);
+}
+
+// The leading sizes of K or V, as if grouped heads had been repeated.
+Sizes ungrouped_sizes(const char* name, const at::Tensor& tensor, const at::Tensor& query,
+                      bool enable_gqa) {
+  Sizes sizes = leading_sizes(tensor);
+  const c10::SymInt heads = heads_of(tensor);
+  const c10::SymInt query_heads = heads_of(query);
+  if (heads == query_heads || heads == 1) return sizes;
+  if (!enable_gqa) {
+    TORCH_CHECK(query_heads == 1, "sdpa_rocm: ", name, " has ", heads, " heads and query has ",
+                query_heads, "; grouped heads need enable_gqa=True");
+    return sizes;
+  }
+  TORCH_CHECK(heads > 0 && query_heads % heads == 0,
+              "sdpa_rocm: the heads of query must be a multiple of the heads of ", name, ", got ",
+              query_heads, " and ", heads);
+  sizes.back() = query_heads;
+  return sizes;
+}
+
+// Broadcasts to the leading sizes, and folds those into batch and heads.
+at::Tensor as_4d(const at::Tensor& tensor, const Sizes& leading) {
+  Sizes sizes = leading;
+  sizes.append({tensor.sym_size(-2), tensor.sym_size(-1)});
+  at::Tensor result = tensor.sym_sizes().equals(sizes) ? tensor : tensor.expand_symint(sizes);
+  if (result.dim() > 4) return result.flatten(1, -3);
+  while (result.dim() < 4) result = result.unsqueeze(-3);
+  return result;
+}
+
+at::Tensor with_heads(const at::Tensor& tensor, const c10::SymInt& heads) {
+  if (heads_of(tensor) == heads || heads_of(tensor) == 1) return tensor;
+  return tensor.repeat_interleave_symint(heads / heads_of(tensor), -3);
+}
+
+at::Tensor mask_as_4d(const at::Tensor& mask, const Sizes& leading) {
+  const auto rank = static_cast<int64_t>(leading.size()) + 2;
+  TORCH_CHECK(mask.dim() <= rank, "sdpa_rocm: attn_mask must have at most ", rank,
+              " dimensions, like the scores, got shape ", mask.sym_sizes());
+  return rank == 4 || mask.dim() <= 2 ? mask : as_4d(mask, leading);
+}
+
+at::Tensor scaled_dot_product_attention(const at::Tensor& query, const at::Tensor& key,
+                                        const at::Tensor& value, Optional attn_mask,
+                                        double dropout_p, bool is_causal,
+                                        std::optional<double> scale, bool enable_gqa,
+                                        Optional key_lengths, Optional query_lengths) {
+  static const auto attention =
+      c10::Dispatcher::singleton().findSchemaOrThrow("sdpa_rocm::attention", "").typed<Attention>();
+  TORCH_CHECK(query.dim() >= 2 && key.dim() >= 2 && value.dim() >= 2,
+              "sdpa_rocm: query, key and value must have at least 2 dimensions, got shapes ",
+              query.sym_sizes(), ", ", key.sym_sizes(), " and ", value.sym_sizes());
+  const Sizes leading = at::infer_size_symdimvector(
+      leading_sizes(query),
+      at::infer_size_symdimvector(ungrouped_sizes("key", key, query, enable_gqa),
+                                  ungrouped_sizes("value", value, query, enable_gqa)));
+
+  // K and V stay grouped if they agree, and if their last leading dimension is not the batch.
+  Sizes key_leading = leading;
+  if (leading.size() >= 2 && heads_of(key) == heads_of(value)) key_leading.back() = heads_of(key);
+  const c10::SymInt key_heads = key_leading.empty() ? 1 : key_leading.back();
+
+  at::Tensor output = std::get<0>(attention.call(
+      as_4d(query, leading), as_4d(with_heads(key, key_heads), key_leading),
+      as_4d(with_heads(value, key_heads), key_leading), key_lengths, query_lengths,
+      /*key_starts=*/{}, /*diagonal_offsets=*/{},
+      is_given(attn_mask) ? OptionalTensor(mask_as_4d(*attn_mask, leading)) : std::nullopt,
+      is_causal, "top_left", /*window_left=*/{}, /*window_right=*/{}, scale, /*softcap=*/{},
+      dropout_p, /*dropout_seed=*/{}));
+  if (leading.size() == 2) return output;
+  Sizes sizes = leading;
+  sizes.append({output.sym_size(2), output.sym_size(3)});
+  return output.reshape_symint(sizes);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(sdpa_rocm, CompositeImplicitAutograd, library) {
+  library.impl("scaled_dot_product_attention", TORCH_FN(scaled_dot_product_attention));
+}
+
+}  // namespace sdpa_rocm

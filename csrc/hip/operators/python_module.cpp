@@ -1,0 +1,71 @@
+// torch_sdpa_rocm._C: the dispatcher's private controls. Loading it registers the operators.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "backends/plan.h"
+#include "runtime/devices.h"
+#include "selection.h"
+
+namespace py = pybind11;
+
+namespace sdpa_rocm {
+namespace {
+
+// `kernel` is a generator.kernel.Kernel.
+KernelImage to_image(const py::object& kernel) {
+  const auto code = kernel.attr("code").cast<std::string>();
+  return {
+      .name = kernel.attr("name").cast<std::string>(),
+      .symbol = kernel.attr("symbol").cast<std::string>(),
+      .code = {code.begin(), code.end()},
+      .parameters = kernel.attr("parameters").cast<decltype(KernelImage::parameters)>(),
+      .shape = {kernel.attr("tile_rows").cast<int64_t>(), kernel.attr("threads").cast<uint32_t>(),
+                kernel.attr("shared_bytes").cast<uint32_t>(),
+                kernel.attr("scratch_bytes").cast<int64_t>()},
+  };
+}
+
+void set_python_kernel_source(py::function source) {
+  // The reference is never dropped, since the last copy may go without the GIL.
+  set_kernel_source(
+      [function = source.release()](const std::string& architecture, const KernelSpec& spec) {
+        const py::gil_scoped_acquire gil;
+        return to_image(function(architecture, spec.json()));
+      });
+}
+
+void translate_error(std::exception_ptr thrown) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const c10::ValueError& error) {
+    py::set_error(PyExc_ValueError, error.what_without_backtrace());
+  } catch (const c10::Error& error) {
+    py::set_error(PyExc_RuntimeError, error.what_without_backtrace());
+  }
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  constexpr auto kBorrowed = py::return_value_policy::reference;
+  py::register_local_exception_translator(translate_error);
+
+  py::class_<Gpu>(module, "Gpu", py::module_local())
+      .def_readonly("architecture", &Gpu::architecture)
+      .def_property_readonly("refusal", &architecture_refusal);
+  module.def(
+      "open_gpu", [](c10::DeviceIndex index) { return gpu_of({c10::kCUDA, index}); }, kBorrowed);
+  module.def("open_stand_in", &open_stand_in, kBorrowed);
+  module.def("exchange_stand_in", &exchange_stand_in, kBorrowed);
+
+  module.def("exchange_forced_backend", [](std::optional<std::string_view> name) {
+    const auto previous = exchange_forced_backend(
+        name ? std::optional(parse_backend(*name, "the backend")) : std::nullopt);
+    return previous ? std::optional(backend_name(*previous)) : std::nullopt;
+  });
+
+  module.def("set_kernel_source", &set_python_kernel_source);
+  module.def("clear_plans", &clear_plans, py::call_guard<py::gil_scoped_release>());
+}
+
+}  // namespace sdpa_rocm

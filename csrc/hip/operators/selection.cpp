@@ -1,0 +1,98 @@
+#include "selection.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "problem/settings.h"
+
+namespace sdpa_rocm {
+namespace {
+
+constexpr Backend kForceable[] = {Backend::Asm, Backend::Generated, Backend::Reference};
+constexpr std::array<std::string_view, 3> kAmdTargets = {"gfx942", "gfx950", "gfx1250"};
+constexpr int kOldestNvidiaTarget = 80;
+constexpr int64_t kLargestHeadDim = 256;
+// Keeps the kernels' 32-bit indices, and the grid of one head, in range.
+constexpr int64_t kLargestExtent = 1 << 28;
+
+thread_local std::optional<Backend> thread_backend;
+
+std::optional<std::string> generated_refusal(const Problem& problem) {
+  if (auto reason = architecture_refusal(*problem.gpu)) return reason;
+  if (std::max(problem.head_dim, problem.value_dim) > kLargestHeadDim) {
+    return c10::str("the head dimensions of query and value must be at most ", kLargestHeadDim,
+                    " on a GPU, got ", problem.head_dim, " and ", problem.value_dim);
+  }
+  if (std::max({problem.heads, problem.queries, problem.keys}) > kLargestExtent) {
+    return c10::str("Hq, Sq and Sk must be at most ", kLargestExtent, " on a GPU, got ",
+                    problem.heads, ", ", problem.queries, " and ", problem.keys);
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> refusal(Backend backend, const Problem& problem) {
+  if (backend == Backend::Reference || backend == Backend::Cpu) return std::nullopt;
+  if (!problem.gpu) return "the tensors are on the CPU";
+  if (backend == Backend::Asm) return "this release does not dispatch ASM kernels";
+  return generated_refusal(problem);
+}
+
+}  // namespace
+
+std::string_view backend_name(Backend backend) {
+  constexpr std::string_view kNames[] = {"asm", "generated", "reference", "cpu"};
+  return kNames[static_cast<int>(backend)];
+}
+
+Backend parse_backend(std::string_view name, std::string_view origin) {
+  const Backend* backend = std::ranges::find(kForceable, name, backend_name);
+  TORCH_CHECK_VALUE(backend != std::end(kForceable), "sdpa_rocm: ", origin,
+                    " must be 'asm', 'generated' or 'reference', got '", name, "'");
+  return *backend;
+}
+
+std::optional<Backend> exchange_forced_backend(std::optional<Backend> backend) {
+  return std::exchange(thread_backend, backend);
+}
+
+std::optional<Backend> forced_backend() {
+  if (thread_backend) return thread_backend;
+  const std::string_view name = setting("SDPA_ROCM_BACKEND");
+  if (name.empty()) return std::nullopt;
+  return parse_backend(name, "SDPA_ROCM_BACKEND");
+}
+
+std::optional<std::string> architecture_refusal(const Gpu& gpu) {
+  if (gpu.vendor == Vendor::Nvidia) {
+    if (std::atoi(gpu.architecture.c_str() + std::size("sm")) >= kOldestNvidiaTarget) return {};
+    return c10::str("device ", gpu.index, " is ", gpu.architecture, "; NVIDIA GPUs must be sm_",
+                    kOldestNvidiaTarget, " or later");
+  }
+  if (std::ranges::count(kAmdTargets, gpu.architecture) > 0) return std::nullopt;
+  return c10::str("device ", gpu.index, " is ", gpu.architecture, "; the supported AMD GPUs are ",
+                  c10::Join(", ", kAmdTargets));
+}
+
+Backend select_backend(const Problem& problem, std::optional<Backend> forced) {
+  const Backend backend = forced.value_or(problem.gpu ? Backend::Generated : Backend::Cpu);
+  const auto reason = refusal(backend, problem);
+  if (!reason) return backend;
+  TORCH_CHECK(!forced, "sdpa_rocm: backend '", backend_name(backend),
+              "' was forced but cannot serve this call: ", *reason);
+  TORCH_CHECK(false, "sdpa_rocm: ", *reason);
+}
+
+std::vector<std::pair<Backend, std::string>> declined_backends(const Problem& problem,
+                                                               Backend chosen) {
+  std::vector<std::pair<Backend, std::string>> declined;
+  for (const Backend backend : kForceable) {
+    if (backend == chosen) continue;
+    const char* otherwise =
+        backend == Backend::Reference ? "it runs only when forced" : "another backend was forced";
+    declined.emplace_back(backend, refusal(backend, problem).value_or(otherwise));
+  }
+  return declined;
+}
+
+}  // namespace sdpa_rocm

@@ -1,0 +1,60 @@
+// A call as it arrives, and the problem that it becomes once validated.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <string_view>
+
+#include "runtime/gpu.h"
+
+namespace sdpa_rocm {
+
+using OptionalTensor = std::optional<at::Tensor>;
+
+// The arguments of `attention`, in the schema's order.
+struct Call {
+  const at::Tensor& query;
+  const at::Tensor& key;
+  const at::Tensor& value;
+  const OptionalTensor& key_lengths;
+  const OptionalTensor& query_lengths;
+  const OptionalTensor& key_starts;
+  const OptionalTensor& diagonal_offsets;
+  const OptionalTensor& bias;
+  bool is_causal;
+  std::optional<std::string_view> alignment;
+  std::optional<int64_t> window_left;
+  std::optional<int64_t> window_right;
+  std::optional<double> scale;
+  std::optional<double> softcap;
+  double dropout_p;
+  const OptionalTensor& dropout_seed;
+};
+
+// Row i sees keys i + d - left to i + d + right; an absent side is unbounded. Causal is right = 0.
+// The diagonal d is the diagonal offset if given, else by the alignment.
+struct Band {
+  std::optional<int64_t> left;
+  std::optional<int64_t> right;
+  bool bottom_right;
+};
+
+// Absent tensors are undefined.
+struct Problem {
+  const Gpu* gpu;  // null on the CPU
+  at::Tensor query, key, value;
+  at::Tensor key_lengths, query_lengths, key_starts, diagonal_offsets;  // stepped by stride(0)
+  at::Tensor bias;                                                      // a [B, Hq, Sq, Sk] view
+  int64_t batch, heads, key_heads, queries, keys, head_dim, value_dim;
+  Band band;
+  double scale;
+  std::optional<double> softcap;
+
+  bool has_rows() const { return batch > 0 && heads > 0 && queries > 0; }
+};
+
+// Throws, naming the argument, unless the call is one that the contract allows.
+Problem validate(const Call& call);
+
+}  // namespace sdpa_rocm

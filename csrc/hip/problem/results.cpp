@@ -1,0 +1,64 @@
+#include "results.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+
+#include "overlap.h"
+#include "tensor_checks.h"
+
+namespace sdpa_rocm {
+namespace {
+
+void check_buffer(const char* name, const at::Tensor& buffer, at::IntArrayRef shape,
+                  const Call& call) {
+  check_same_device(name, buffer, call.query);
+  TORCH_CHECK(buffer.sizes() == shape, "sdpa_rocm: ", name, " must have shape ", shape, ", got ",
+              buffer.sizes());
+  TORCH_CHECK(!overlaps_itself(buffer), "sdpa_rocm: ", name,
+              " must not overlap itself, got strides ", buffer.strides(), " for shape ", shape);
+
+  const std::pair<const char*, OptionalTensor> inputs[] = {
+      {"query", call.query},
+      {"key", call.key},
+      {"value", call.value},
+      {"key_lengths", call.key_lengths},
+      {"query_lengths", call.query_lengths},
+      {"key_starts", call.key_starts},
+      {"diagonal_offsets", call.diagonal_offsets},
+      {"bias", call.bias},
+      {"dropout_seed", call.dropout_seed},
+  };
+  for (const auto& [input_name, input] : inputs) {
+    TORCH_CHECK(!is_given(input) || !overlap(buffer, *input), "sdpa_rocm: ", name,
+                " must not share memory with ", input_name);
+  }
+}
+
+}  // namespace
+
+Results allocate_results(const Problem& problem) {
+  const int64_t shape[] = {problem.batch, problem.heads, problem.queries, problem.value_dim};
+  const int64_t heads = std::max<int64_t>(problem.heads, 1);
+  const int64_t rows = std::max<int64_t>(problem.queries, 1);
+  const int64_t width = std::max<int64_t>(problem.value_dim, 1);
+  const bool is_bshd = problem.query.stride(1) < problem.query.stride(2);
+  const int64_t strides[] = {heads * rows * width, is_bshd ? width : rows * width,
+                             is_bshd ? heads * width : width, 1};
+  const auto options = problem.query.options();
+  return {at::empty_strided(shape, strides, options),
+          at::empty(at::IntArrayRef(shape, 3), options.dtype(at::kFloat))};
+}
+
+void check_results(const Call& call, const Problem& problem, const Results& results) {
+  check_same_dtype("output", results.output, call.query);
+  TORCH_CHECK(results.logsumexp.scalar_type() == at::kFloat,
+              "sdpa_rocm: logsumexp must be float32 whatever the inputs are, got ",
+              dtype_name(results.logsumexp.scalar_type()));
+  const int64_t shape[] = {problem.batch, problem.heads, problem.queries, problem.value_dim};
+  check_buffer("output", results.output, shape, call);
+  check_buffer("logsumexp", results.logsumexp, at::IntArrayRef(shape, 3), call);
+  TORCH_CHECK(!overlap(results.output, results.logsumexp),
+              "sdpa_rocm: output must not share memory with logsumexp");
+}
+
+}  // namespace sdpa_rocm

@@ -1,0 +1,17 @@
+// The tensors that a call writes: allocated by us, or given by the caller and checked.
+#pragma once
+
+#include "problem.h"
+
+namespace sdpa_rocm {
+
+struct Results {
+  at::Tensor output;
+  at::Tensor logsumexp;
+};
+
+Results allocate_results(const Problem& problem);
+
+void check_results(const Call& call, const Problem& problem, const Results& results);
+
+}  // namespace sdpa_rocm

@@ -1,0 +1,28 @@
+// Checks that several arguments share.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace sdpa_rocm {
+
+// As Python spells it: "float16", not "Half".
+inline std::string dtype_name(at::ScalarType type) {
+  return std::string(c10::getDtypeNames(type).first);
+}
+
+inline bool is_given(const std::optional<at::Tensor>& tensor) {
+  return tensor && tensor->defined();
+}
+
+inline void check_same_device(const char* name, const at::Tensor& tensor, const at::Tensor& query) {
+  TORCH_CHECK(tensor.device() == query.device(), "sdpa_rocm: ", name,
+              " must be on the query's device, ", query.device(), ", got ", tensor.device());
+}
+
+inline void check_same_dtype(const char* name, const at::Tensor& tensor, const at::Tensor& query) {
+  TORCH_CHECK(tensor.scalar_type() == query.scalar_type(), "sdpa_rocm: ", name,
+              " must have the query's dtype, ", dtype_name(query.scalar_type()), ", got ",
+              dtype_name(tensor.scalar_type()));
+}
+
+}  // namespace sdpa_rocm

@@ -1,0 +1,21 @@
+// From PyTorch's devices to GPUs. A Gpu, once opened, lives as long as the process.
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include "gpu.h"
+
+namespace sdpa_rocm {
+
+// The GPU that holds tensors of this device; null for CPU memory.
+const Gpu* gpu_of(c10::Device device);
+
+void* current_stream(c10::Device device);
+
+// A GPU of the library at `path`, which implements HIP's calls on CPU memory.
+const Gpu& open_stand_in(const std::string& path, int index);
+
+// While set, this thread's CPU tensors count as memory of `gpu`. Returns the previous one.
+const Gpu* exchange_stand_in(const Gpu* gpu);
+
+}  // namespace sdpa_rocm

@@ -1,0 +1,44 @@
+// One GPU, as its vendor's runtime presents it. Every method throws if the runtime reports an
+// error.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+namespace sdpa_rocm {
+
+enum class Vendor { Amd, Nvidia };
+
+struct Launch {
+  void* function;
+  uint32_t workgroups;
+  uint32_t threads;
+  uint32_t shared_bytes;
+  void* stream;
+  void** arguments;  // one pointer per kernel parameter
+};
+
+class Gpu {
+ public:
+  Gpu(Vendor vendor, int index, std::string architecture)
+      : vendor(vendor), index(index), architecture(std::move(architecture)) {}
+  virtual ~Gpu() = default;
+
+  // Each of these makes the GPU current for its own duration only.
+  virtual void* load_module(const void* image) const = 0;
+  virtual void unload_module(void* module) const = 0;
+  virtual void* find_function(void* module, const char* symbol, uint32_t shared_bytes) const = 0;
+  virtual void launch(const Launch& launch) const = 0;
+  virtual bool is_capturing(void* stream) const = 0;
+
+  const Vendor vendor;
+  const int index;
+  const std::string architecture;  // "gfx942", "sm_90"
+};
+
+// `library` is a dlopen handle through which the runtime's symbols resolve.
+std::unique_ptr<Gpu> open_hip_gpu(void* library, int index);
+std::unique_ptr<Gpu> open_cuda_gpu(void* library, int index);
+
+}  // namespace sdpa_rocm

@@ -1,0 +1,37 @@
+// The part of HIP that we call, declared here so that building needs no ROCm installation.
+// Enumerations are written as int. tests/native/check_abi.cpp holds this file to HIP's headers.
+#pragma once
+
+#include <cstddef>
+
+struct hipDeviceProp_tR0600;
+struct ihipModule_t;
+struct ihipModuleSymbol_t;
+struct ihipStream_t;
+
+#define SDPA_ROCM_HIP_FUNCTIONS(X)                                                          \
+  X(hipGetErrorName, const char*(int))                                                      \
+  X(hipGetLastError, int())                                                                 \
+  X(hipGetDevice, int(int*))                                                                \
+  X(hipSetDevice, int(int))                                                                 \
+  X(hipGetDevicePropertiesR0600, int(hipDeviceProp_tR0600*, int))                           \
+  X(hipStreamIsCapturing, int(ihipStream_t*, int*))                                         \
+  X(hipModuleLoadData, int(ihipModule_t**, const void*))                                    \
+  X(hipModuleUnload, int(ihipModule_t*))                                                    \
+  X(hipModuleGetFunction, int(ihipModuleSymbol_t**, ihipModule_t*, const char*))            \
+  X(hipModuleLaunchKernel, int(ihipModuleSymbol_t*, unsigned, unsigned, unsigned, unsigned, \
+                               unsigned, unsigned, unsigned, ihipStream_t*, void**, void**))
+
+namespace sdpa_rocm::hip {
+
+inline constexpr int kSuccess = 0;
+inline constexpr int kCaptureStatusNone = 0;
+
+// The R0600 suffix freezes this layout.
+struct alignas(8) DeviceProperties {
+  std::byte before[1160];
+  char architecture[256];
+  std::byte after[56];
+};
+
+}  // namespace sdpa_rocm::hip

@@ -1,0 +1,97 @@
+#include <string_view>
+
+#include "gpu.h"
+#include "hip_api.h"
+#include "symbols.h"
+
+namespace sdpa_rocm {
+namespace {
+
+struct HipApi {
+  void* library;
+  SDPA_ROCM_HIP_FUNCTIONS(SDPA_ROCM_BIND_SYMBOL)
+
+  void check(int status, const char* function) const {
+    if (status == hip::kSuccess) return;
+    hipGetLastError();  // Left set, the error would be blamed on PyTorch's next launch.
+    TORCH_CHECK(false, "sdpa_rocm: ", function, " failed with ", hipGetErrorName(status));
+  }
+};
+
+class CurrentDevice {
+ public:
+  CurrentDevice(const HipApi& api, int index) : api_(api), index_(index) {
+    SDPA_ROCM_CALL(api_, hipGetDevice, &previous_);
+    if (previous_ != index_) SDPA_ROCM_CALL(api_, hipSetDevice, index_);
+  }
+  CurrentDevice(const CurrentDevice&) = delete;
+  ~CurrentDevice() {
+    if (previous_ != index_ && api_.hipSetDevice(previous_) != hip::kSuccess) {
+      TORCH_WARN("sdpa_rocm: hipSetDevice could not return to device ", previous_);
+    }
+  }
+
+ private:
+  const HipApi& api_;
+  int index_;
+  int previous_ = 0;
+};
+
+std::string architecture_of(const HipApi& api, int index) {
+  hip::DeviceProperties properties{};
+  SDPA_ROCM_CALL(api, hipGetDevicePropertiesR0600,
+                 reinterpret_cast<hipDeviceProp_tR0600*>(&properties), index);
+  const std::string_view name = properties.architecture;  // "gfx942:sramecc+:xnack-"
+  return std::string(name.substr(0, name.find(':')));
+}
+
+class HipGpu final : public Gpu {
+ public:
+  HipGpu(const HipApi& api, int index)
+      : Gpu(Vendor::Amd, index, architecture_of(api, index)), api_(api) {}
+
+  void* load_module(const void* image) const override {
+    const CurrentDevice current(api_, index);
+    ihipModule_t* module = nullptr;
+    SDPA_ROCM_CALL(api_, hipModuleLoadData, &module, image);
+    return module;
+  }
+
+  void unload_module(void* module) const override {
+    const CurrentDevice current(api_, index);
+    SDPA_ROCM_CALL(api_, hipModuleUnload, static_cast<ihipModule_t*>(module));
+  }
+
+  void* find_function(void* module, const char* symbol, uint32_t) const override {
+    const CurrentDevice current(api_, index);
+    ihipModuleSymbol_t* function = nullptr;
+    SDPA_ROCM_CALL(api_, hipModuleGetFunction, &function, static_cast<ihipModule_t*>(module),
+                   symbol);
+    return function;
+  }
+
+  void launch(const Launch& launch) const override {
+    const CurrentDevice current(api_, index);
+    SDPA_ROCM_CALL(api_, hipModuleLaunchKernel, static_cast<ihipModuleSymbol_t*>(launch.function),
+                   launch.workgroups, 1, 1, launch.threads, 1, 1, launch.shared_bytes,
+                   static_cast<ihipStream_t*>(launch.stream), launch.arguments, nullptr);
+  }
+
+  bool is_capturing(void* stream) const override {
+    const CurrentDevice current(api_, index);
+    int status = hip::kCaptureStatusNone;
+    SDPA_ROCM_CALL(api_, hipStreamIsCapturing, static_cast<ihipStream_t*>(stream), &status);
+    return status != hip::kCaptureStatusNone;
+  }
+
+ private:
+  HipApi api_;
+};
+
+}  // namespace
+
+std::unique_ptr<Gpu> open_hip_gpu(void* library, int index) {
+  return std::make_unique<HipGpu>(HipApi{library}, index);
+}
+
+}  // namespace sdpa_rocm

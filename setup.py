@@ -1,0 +1,59 @@
+"""Builds the extension against the PyTorch that is installed."""
+
+import os
+import site
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from setuptools import setup
+
+# pip's isolated build hides the installed PyTorch. Requiring torch for the build instead would
+# fetch another one, which the user does not run.
+if find_spec("torch") is None:
+    for directory in [site.getusersitepackages(), *site.getsitepackages()]:
+        site.addsitedir(directory)
+if find_spec("torch") is None:
+    raise SystemExit(
+        "torch_sdpa_rocm builds against your PyTorch and found none. Install PyTorch 2.11 or "
+        "later first. If it is installed, add --no-build-isolation."
+    )
+
+import torch
+from torch.utils.cpp_extension import BuildExtension, CppExtension
+
+if torch.__version__ < "2.11.0.dev":
+    raise SystemExit(f"torch_sdpa_rocm needs PyTorch 2.11 or later, found {torch.__version__}.")
+
+
+class BuildAndRecordPyTorch(BuildExtension):
+    """Notes the PyTorch version beside the extension, for the check at import."""
+
+    def run(self) -> None:
+        # ninja knows best what is stale, and in a lasting folder it rebuilds nothing else.
+        self.force = True
+        self.build_temp = f"build/{sys.implementation.cache_tag}-torch-{torch.__version__}"
+        super().run()
+        extension = Path(self.get_ext_fullpath(self.extensions[0].name))
+        extension.with_name("_built_with.txt").write_text(torch.__version__, encoding="utf-8")
+
+
+def files(pattern: str) -> list[str]:
+    return sorted(str(path) for path in Path("csrc").rglob(pattern))
+
+
+setup(
+    ext_modules=[
+        CppExtension(
+            "torch_sdpa_rocm._C",
+            sources=files("*.cpp"),
+            depends=files("*.h"),
+            include_dirs=[os.path.abspath("csrc/hip")],
+            libraries=["dl"],
+            # Per-operator headers keep ATen's thousands of other declarations out of each file.
+            define_macros=[("AT_PER_OPERATOR_HEADERS", None)],
+            extra_compile_args=["-std=c++20", "-O2", "-g0", "-fvisibility=hidden"],
+        )
+    ],
+    cmdclass={"build_ext": BuildAndRecordPyTorch},
+)

@@ -1,0 +1,156 @@
+"""A HIP runtime with no GPU behind it. The real dispatcher loads real code objects into it.
+
+It keeps books on modules and devices, and runs launches on Triton's interpreter.
+"""
+
+import collections
+import contextlib
+import ctypes
+import itertools
+import json
+import threading
+from dataclasses import dataclass
+
+from torch_sdpa_rocm._extension import native
+from torch_sdpa_rocm.generator.spec import KernelSpec
+from torch_sdpa_rocm.generator.store import kernel_for_dispatcher
+from torch_sdpa_rocm.generator.targets import find_target
+from torch_sdpa_rocm.generator.tile_table import choose_tiles
+
+from . import interpreter
+
+DEVICES = [
+    "gfx942:sramecc+:xnack-",
+    "gfx950:sramecc+:xnack-",
+    "gfx1250",
+    "gfx90a:sramecc+:xnack-",
+    "gfx942",
+]
+INVALID_VALUE = 1
+Handler = ctypes.CFUNCTYPE(
+    ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint64), ctypes.c_int
+)
+
+
+@dataclass
+class Launch:
+    kernel: str
+    device: int
+    workgroups: int
+    arguments: dict
+
+
+def architecture(device):
+    return DEVICES[device].partition(":")[0]
+
+
+def device_of(name):
+    return [architecture(device) for device in range(len(DEVICES))].index(name)
+
+
+class MockHip:
+    def __init__(self, library):
+        self.library = str(library)
+        self._handler = Handler(self._handle)
+        ctypes.CDLL(self.library).set_handler(self._handler)
+        self._thread = threading.local()
+        self._handles = itertools.count(1)
+        self.modules = {}
+        self.reset()
+
+    def reset(self):
+        native.clear_plans()
+        native.set_kernel_source(self.find_kernel)
+        self.calls = collections.Counter()
+        self.launches = []
+        self.failing = set()
+        self.capturing = False
+        self.chosen_workgroups = range  # of a launch, to interpret
+        self.faults = []
+
+    @contextlib.contextmanager
+    def standing_in(self, device=0):
+        """CPU tensors count as this device's memory. A broken rule of HIP's is raised on exit."""
+        previous = native.exchange_stand_in(native.open_stand_in(self.library, device))
+        try:
+            yield self
+        finally:
+            native.exchange_stand_in(previous)
+            if self.faults:
+                raise self.faults.pop()
+
+    @property
+    def current_device(self):
+        return getattr(self._thread, "device", 0)
+
+    def find_kernel(self, architecture, spec_json):
+        kernel = kernel_for_dispatcher(architecture, spec_json)
+        self._thread.loading = kernel, KernelSpec(**json.loads(spec_json))
+        return kernel
+
+    def _handle(self, function, words, count):
+        name = function.decode()
+        self.calls[name] += 1
+        if name in self.failing:
+            return INVALID_VALUE
+        try:
+            getattr(self, name)(*words[:count])
+        except Exception as fault:
+            self.faults.append(fault)
+            return INVALID_VALUE
+        return 0
+
+    def hipGetLastError(self):
+        pass
+
+    def hipGetDevice(self, result):
+        ctypes.c_int.from_address(result).value = self.current_device
+
+    def hipSetDevice(self, device):
+        self._thread.device = device
+
+    def hipGetDevicePropertiesR0600(self, name, device):
+        (ctypes.c_char * 256).from_address(name).value = DEVICES[device].encode()
+
+    def hipStreamIsCapturing(self, stream, result):
+        ctypes.c_int.from_address(result).value = self.capturing
+
+    def hipModuleLoadData(self, result, image):
+        kernel, spec = self._thread.loading
+        assert ctypes.string_at(image, len(kernel.code)) == kernel.code
+        assert kernel.architecture == architecture(self.current_device)
+        handle = next(self._handles)
+        self.modules[handle] = kernel, spec, self.current_device
+        ctypes.c_uint64.from_address(result).value = handle
+
+    def _module_on_current_device(self, handle):
+        kernel, spec, device = self.modules[handle]
+        assert device == self.current_device
+        return kernel, spec
+
+    def hipModuleUnload(self, handle):
+        self._module_on_current_device(handle)
+        del self.modules[handle]
+
+    def hipModuleGetFunction(self, result, handle, symbol):
+        kernel, _ = self._module_on_current_device(handle)
+        assert ctypes.string_at(symbol) + b".kd\0" in kernel.code
+        ctypes.c_uint64.from_address(result).value = handle
+
+    def hipModuleLaunchKernel(
+        self, handle, workgroups, grid_yz, threads, block_yz, shared_bytes, parameters, extra
+    ):
+        kernel, spec = self._module_on_current_device(handle)
+        assert (grid_yz, block_yz, extra) == (1, 1, 0)
+        assert (threads, shared_bytes) == (kernel.threads, kernel.shared_bytes)
+        assert 0 < workgroups * threads < 2**32
+        addresses = (ctypes.c_uint64 * len(kernel.parameters)).from_address(parameters)
+        values = {
+            name: int.from_bytes(ctypes.string_at(address, size), "little")
+            for (name, size), address in zip(kernel.parameters, addresses, strict=True)
+        }
+        self.launches.append(Launch(kernel.name, self.current_device, workgroups, values))
+        arguments = interpreter.read_arguments(spec, addresses)
+        if chosen := self.chosen_workgroups(workgroups):
+            tiles = choose_tiles(spec, find_target(kernel.architecture))
+            interpreter.run(spec, tiles, arguments, chosen)

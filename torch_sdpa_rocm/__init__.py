@@ -1,0 +1,10 @@
+"""Attention for AMD Instinct GPUs that takes per-sequence lengths and skips the padding.
+
+Importing the package registers `torch.ops.sdpa_rocm`. It starts no GPU runtime.
+"""
+
+from . import reference
+from ._backends import explain, use_backend
+from .ops import attention, scaled_dot_product_attention
+
+__all__ = ["attention", "explain", "reference", "scaled_dot_product_attention", "use_backend"]

@@ -1,0 +1,53 @@
+"""Seeing and forcing the dispatcher's choice."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ._extension import native
+from .generator.spec import KernelSpec
+
+
+@dataclass(frozen=True)
+class Explanation:
+    backend: str
+    kernels: list[str]
+    declined: dict[str, str]
+
+    def __repr__(self) -> str:
+        lines = [f"backend:  {self.backend}", f"kernels:  {', '.join(self.kernels) or 'none'}"]
+        lines += [f"declined: {name} ({reason})" for name, reason in self.declined.items()]
+        return "\n".join(lines)
+
+
+def explain(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **arguments: Any
+) -> Explanation:
+    """Says what `attention` would run for these arguments, without compiling or running it.
+
+    The result has `.backend`, `.kernels` (their names) and `.declined` (each other backend, with
+    its reason). A call that `attention` would refuse raises the same error.
+    """
+    with torch.no_grad():
+        backend, specs, declined, reasons = torch.ops._sdpa_rocm.explain(
+            query, key, value, **arguments
+        )
+    kernels = [KernelSpec(**json.loads(spec)).name for spec in specs]
+    return Explanation(backend, kernels, dict(zip(declined, reasons, strict=True)))
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Forces "asm", "generated" or "reference" on this thread, over `SDPA_ROCM_BACKEND`.
+
+    A call that the backend cannot serve raises with the reason.
+    """
+    previous = native.exchange_forced_backend(name)
+    try:
+        yield
+    finally:
+        native.exchange_forced_backend(previous)

@@ -1,0 +1,98 @@
+"""Show the versions, GPUs and settings, and whether each GPU can be served."""
+
+import argparse
+import os
+import platform
+from collections import Counter
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._extension import native
+from ..generator.kernel import UnusableKernelFile, read_kernel
+from ..generator.store import bundle_directory, cache_directory, has_triton
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none of its own."""
+
+
+def _triton_version() -> str | None:
+    if not has_triton():
+        return None
+    import triton
+
+    return str(triton.__version__)
+
+
+def _gpu(index: int) -> dict[str, Any]:
+    gpu = native.open_gpu(index)
+    return {
+        "index": index,
+        "name": torch.cuda.get_device_name(index),
+        "architecture": gpu.architecture,
+        "refusal": gpu.refusal,
+    }
+
+
+def _bundle(directory: Path, problems: list[str]) -> dict[str, Any]:
+    kernels: Counter[str] = Counter()
+    paths = sorted(directory.glob("*/*.kernel"))
+    if not paths:
+        problems.append(f"SDPA_ROCM_BUNDLE_DIR={directory} holds no kernels")
+    for path in paths:
+        try:
+            kernels[read_kernel(path).architecture] += 1
+        except UnusableKernelFile as problem:
+            problems.append(str(problem))
+    return {"directory": str(directory), "kernels": dict(kernels)}
+
+
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    problems: list[str] = []
+    directory = bundle_directory()
+    bundle = _bundle(directory, problems) if directory else None
+    gpus = [_gpu(index) for index in range(torch.cuda.device_count())]
+    for gpu in gpus:
+        if gpu["refusal"]:
+            problems.append(gpu["refusal"])
+        elif not has_triton() and not (bundle and gpu["architecture"] in bundle["kernels"]):
+            problems.append(f"device {gpu['index']} needs Triton, or a bundle from `precompile`")
+
+    rocm, cuda = torch.version.hip, torch.version.cuda
+    return {
+        "ok": not problems,
+        "version": version("torch_sdpa_rocm"),
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "torch_build": f"ROCm {rocm}" if rocm else f"CUDA {cuda}" if cuda else "CPU",
+        "triton": _triton_version(),
+        "gpus": gpus,
+        "cache": str(cache_directory()),
+        "bundle": bundle,
+        "settings": {
+            name: value for name, value in os.environ.items() if name.startswith("SDPA_ROCM_")
+        },
+        "problems": problems,
+    }
+
+
+def describe(report: dict[str, Any]) -> str:
+    rows = [
+        ("torch_sdpa_rocm", report["version"]),
+        ("Python", report["python"]),
+        ("PyTorch", f"{report['torch']} ({report['torch_build']} build)"),
+        ("Triton", report["triton"] or "not installed"),
+    ]
+    rows += [
+        (f"GPU {gpu['index']}", f"{gpu['name']} ({gpu['architecture']})") for gpu in report["gpus"]
+    ] or [("GPU", "none found; CPU tensors work")]
+    rows.append(("Cache", report["cache"]))
+    if bundle := report["bundle"]:
+        counts = ", ".join(f"{count} for {name}" for name, count in bundle["kernels"].items())
+        rows.append(("Bundle", f"{bundle['directory']} (kernels: {counts or 'none'})"))
+    rows += [("Setting", f"{name}={value}") for name, value in report["settings"].items()]
+    rows += [("Problem", problem) for problem in report["problems"]]
+    return "\n".join(f"{label:<16} {text}" for label, text in rows)

@@ -1,0 +1,34 @@
+"""Loads the C++ extension, which registers the operators."""
+
+from pathlib import Path
+
+import torch
+
+from .generator.store import kernel_for_dispatcher
+
+_REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir <the checkout or its git URL>"
+
+
+def _check_build() -> None:
+    """PyTorch's C++ interface changes with each release, but not between CPU, CUDA and ROCm."""
+    record = Path(__file__).with_name("_built_with.txt")
+    if not record.exists():
+        raise ImportError(
+            f"torch_sdpa_rocm in {record.parent} has not been built. Run `pip install -e .` in "
+            "that checkout, or leave it to import an installed copy."
+        )
+    built_with = record.read_text(encoding="utf-8")
+    if built_with.partition("+")[0] != torch.__version__.partition("+")[0]:
+        raise ImportError(
+            f"torch_sdpa_rocm was built against PyTorch {built_with}, but {torch.__version__} is "
+            f"installed. Rebuild it: {_REBUILD}"
+        )
+
+
+_check_build()
+
+from . import _C as native  # noqa: E402
+
+native.set_kernel_source(kernel_for_dispatcher)
+
+__all__ = ["native"]

@@ -1,0 +1,1 @@
+"""From a kernel spec to a code object. Only `compiler` needs Triton."""

@@ -1,0 +1,156 @@
+"""Compiles a kernel with Triton. No GPU is needed."""
+
+import math
+import re
+import threading
+from pathlib import Path
+from typing import Any, get_type_hints
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+
+from ..kernels.arguments import Bias, Constants, Rows
+from ..kernels.forward import attention_forward
+from .kernel import Kernel, source_digest
+from .spec import ELEMENT_BYTES, KernelSpec
+from .targets import Target
+from .tile_table import Tiles
+
+VECTOR_BYTES = 16
+NVIDIA_REGISTERS_PER_LANE = 512
+
+# Triton's kernel objects and settings are shared, and not safe to use from two threads.
+_compiling = threading.Lock()
+
+
+def compiler_identity() -> str:
+    """Vendors' builds of one version differ, so the size of the native library goes in too."""
+    library_bytes = Path(triton._C.libtriton.__file__).stat().st_size
+    return f"triton-{triton.__version__}-{library_bytes}"
+
+
+def _row_alignment(spec: KernelSpec, width: int) -> int:
+    """In bytes: what dense rows of this width have. The dispatcher checks it on every call."""
+    return math.gcd(VECTOR_BYTES, width * ELEMENT_BYTES[spec.dtype])
+
+
+def constants(spec: KernelSpec, tiles: Tiles) -> Constants:
+    rows_are_vectors = all(
+        _row_alignment(spec, width) == VECTOR_BYTES for width in (spec.head_dim, spec.value_dim)
+    )
+    bias_in_vectors = spec.bias_layout == "aligned"
+    return Constants(
+        head_dim=spec.head_dim,
+        value_dim=spec.value_dim,
+        scoring=spec.scoring,
+        # fp32 results are too exact for the rounding of a fused shift.
+        fused_exponent=spec.scoring == "folded" and spec.dtype != "fp32",
+        bias_layout=spec.bias_layout,
+        key_alignment=VECTOR_BYTES // ELEMENT_BYTES[spec.bias_dtype] if bias_in_vectors else 1,
+        tile_rows=tiles.rows,
+        tile_keys=tiles.keys,
+        value_parts=tiles.value_parts,
+        part_keys=tiles.keys // tiles.value_parts,
+        loops=tiles.loops,
+        descriptors=bool(tiles.descriptors) and rows_are_vectors,
+    )
+
+
+def signature(spec: KernelSpec) -> dict[str, Any]:
+    """Each parameter's Triton type; a record's is the same record, holding its fields' types."""
+    annotations = get_type_hints(attention_forward.fn)
+    bias_element = "i8" if spec.bias_dtype in ("bool", "none") else spec.bias_dtype
+    types: dict[str, Any] = {"logsumexp": "*fp32", "C": "constexpr"}
+    for name in set(attention_forward.arg_names) - set(types):
+        record = annotations[name]
+        element = bias_element if record is Bias else spec.dtype
+        fields = get_type_hints(record, include_extras=True).values()
+        types[name] = record(*(f.__metadata__[0].replace("element", element) for f in fields))
+    return {name: types[name] for name in attention_forward.arg_names}
+
+
+def alignment_promises(spec: KernelSpec) -> dict[tuple[int, int], list[list[Any]]]:
+    element_bytes = ELEMENT_BYTES[spec.dtype]
+    widths = {
+        "query": spec.head_dim,
+        "key": spec.head_dim,
+        "value": spec.value_dim,
+        "output": spec.value_dim,
+    }
+    aligned = {name: (_row_alignment(spec, width), element_bytes) for name, width in widths.items()}
+    if spec.bias_layout == "aligned":
+        aligned["bias"] = (VECTOR_BYTES, ELEMENT_BYTES[spec.bias_dtype])
+
+    promises = {}
+    for name, (alignment, size) in aligned.items():
+        # Bias begins with the fields of Rows.
+        for index, field in enumerate(Rows._fields):
+            multiple = alignment if field == "data" else alignment // size
+            path = (attention_forward.arg_names.index(name), index)
+            promises[path] = [["tt.divisibility", multiple]]
+    return promises
+
+
+def flat_parameters(types: dict[str, Any]) -> dict[str, str]:
+    """The parameters of the code object, in order, with their Triton types."""
+    flat = {}
+    for name, kind in types.items():
+        if isinstance(kind, tuple):
+            flat |= {f"{name}.{field}": kind[i] for i, field in enumerate(kind._fields)}  # type: ignore[attr-defined]
+        elif kind != "constexpr":
+            flat[name] = kind
+    return flat | {"global_scratch": "*i8", "profile_scratch": "*i8"}
+
+
+def run_triton(spec: KernelSpec, target: Target, tiles: Tiles) -> CompiledKernel:
+    version = tuple(int(part) for part in re.findall(r"\d+", triton.__version__)[:2])
+    if version < target.oldest_triton:
+        major, minor = target.oldest_triton
+        raise RuntimeError(
+            f"sdpa_rocm: kernels for {target.architecture} need Triton {major}.{minor} or later, "
+            f"found {triton.__version__}. Upgrade it, or use a bundle built with a later one."
+        )
+    options = {"num_warps": tiles.warps, "num_stages": tiles.stages, "enable_fp_fusion": True}
+    if target.is_amd:
+        gpu = GPUTarget("hip", target.architecture, target.wave_size)
+        options["waves_per_eu"] = tiles.waves_per_simd
+    else:
+        gpu = GPUTarget("cuda", int(target.architecture.removeprefix("sm_")), target.wave_size)
+        if tiles.waves_per_simd > 2:  # A lane cannot have over 255 anyway.
+            options["maxnreg"] = NVIDIA_REGISTERS_PER_LANE // tiles.waves_per_simd // 8 * 8
+    with _compiling:
+        source = ASTSource(
+            attention_forward,
+            signature(spec),
+            {"C": constants(spec, tiles)},
+            alignment_promises(spec),
+        )
+        return triton.compile(source, target=gpu, options=options)
+
+
+def compile_kernel(spec: KernelSpec, target: Target, tiles: Tiles) -> Kernel:
+    compiled = run_triton(spec, target, tiles)
+    metadata = compiled.metadata
+    if metadata.shared > target.shared_bytes:
+        raise RuntimeError(
+            f"sdpa_rocm: Triton {triton.__version__} gives {spec.name} {metadata.shared} bytes of "
+            f"shared memory, and {target.architecture} has {target.shared_bytes}"
+        )
+    parameters = flat_parameters(signature(spec))
+    return Kernel(
+        name=spec.name,
+        architecture=target.architecture,
+        sources=source_digest(),
+        compiler=compiler_identity(),
+        symbol=metadata.name,
+        parameters=[
+            (name, 4 if kind in ("i32", "fp32") else 8) for name, kind in parameters.items()
+        ],
+        tile_rows=tiles.rows,
+        threads=metadata.num_warps * target.wave_size,
+        shared_bytes=metadata.shared,
+        # Older AMD backends have no scratch memory, and no such field.
+        scratch_bytes=getattr(metadata, "global_scratch_size", None) or 0,
+        code=compiled.kernel,
+    )

@@ -1,0 +1,42 @@
+"""What is fixed when a kernel is compiled. Everything else is a run-time argument."""
+
+from dataclasses import dataclass
+
+ELEMENT_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "bool": 1}
+DTYPES = ("bf16", "fp16", "fp32")
+SCORINGS = ("folded", "scaled", "softcap")
+BIAS_LAYOUTS = ("keys", "aligned", "strided")
+LARGEST_HEAD_DIM = 256
+
+
+@dataclass(frozen=True)
+class KernelSpec:
+    """The dispatcher derives one from each problem (`csrc/hip/backends/kernel_spec.cpp`).
+
+    scoring
+        "folded": a positive scale that is folded into the softmax's exponent.
+        "scaled": any scale, applied to each score, as a floating bias needs.
+        "softcap": any scale, then the soft cap.
+    bias_layout
+        "keys": the same for every row.
+        "aligned": dense rows that are read in 16-byte vectors.
+        "strided": anything else.
+    """
+
+    dtype: str
+    head_dim: int
+    value_dim: int
+    scoring: str = "folded"
+    bias_dtype: str = "none"
+    bias_layout: str = "none"
+
+    @property
+    def name(self) -> str:
+        parts = ["forward", self.dtype, f"d{self.head_dim}"]
+        if self.value_dim != self.head_dim:
+            parts.append(f"dv{self.value_dim}")
+        if self.scoring != "folded":
+            parts.append(self.scoring)
+        if self.bias_dtype != "none":
+            parts += ["bias", self.bias_dtype, self.bias_layout]
+        return "_".join(parts)

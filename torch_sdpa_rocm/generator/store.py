@@ -1,0 +1,97 @@
+"""Finds a kernel: in the bundle, else in the disk cache, else by compiling it."""
+
+import json
+import os
+import shlex
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+
+from .kernel import (
+    Kernel,
+    UnusableKernelFile,
+    kernel_path,
+    read_kernel,
+    source_digest,
+    write_kernel,
+)
+from .spec import KernelSpec
+from .targets import find_target
+from .tile_table import choose_tiles
+
+
+def bundle_directory() -> Path | None:
+    chosen = os.environ.get("SDPA_ROCM_BUNDLE_DIR")
+    return Path(chosen) if chosen else None
+
+
+def cache_directory() -> Path:
+    if chosen := os.environ.get("SDPA_ROCM_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torch_sdpa_rocm")
+
+
+def has_triton() -> bool:
+    return find_spec("triton") is not None
+
+
+def build_kernel(architecture: str, spec: KernelSpec) -> Kernel:
+    from .compiler import compile_kernel
+
+    target = find_target(architecture)
+    return compile_kernel(spec, target, choose_tiles(spec, target))
+
+
+def _look_in(directory: Path, architecture: str, spec: KernelSpec) -> Kernel | None:
+    try:
+        return read_kernel(kernel_path(directory, architecture, spec.name))
+    except FileNotFoundError:
+        return None
+    except (UnusableKernelFile, OSError) as problem:
+        warnings.warn(f"sdpa_rocm: skipping a kernel file: {problem}", stacklevel=1)
+        return None
+
+
+def _precompile_command(architecture: str, spec: KernelSpec) -> str:
+    bias = "query" if spec.bias_dtype == spec.dtype else spec.bias_dtype
+    output = shlex.quote(str(bundle_directory() or "DIR"))
+    return (
+        f"python -m torch_sdpa_rocm precompile --arch {architecture} --output {output} "
+        f"--dtype {spec.dtype} --head-dim {spec.head_dim}/{spec.value_dim} "
+        f"--scoring {spec.scoring} --bias {bias}"
+    )
+
+
+def find_kernel(architecture: str, spec: KernelSpec) -> Kernel:
+    if bundle := bundle_directory():
+        if not bundle.is_dir():
+            warnings.warn(f"sdpa_rocm: SDPA_ROCM_BUNDLE_DIR={bundle} is no folder", stacklevel=1)
+        elif kernel := _look_in(bundle, architecture, spec):
+            return kernel
+    if not has_triton():
+        raise RuntimeError(
+            f"sdpa_rocm: no bundle holds {spec.name} for {architecture}, and Triton is not "
+            "installed. Install it, or run this on any machine that has it and point "
+            f"SDPA_ROCM_BUNDLE_DIR at the output:\n  {_precompile_command(architecture, spec)}"
+        )
+
+    from .compiler import compiler_identity
+
+    cache = cache_directory() / "kernels" / f"{source_digest()[:16]}-{compiler_identity()}"
+    if kernel := _look_in(cache, architecture, spec):
+        return kernel
+    kernel = build_kernel(architecture, spec)
+    try:
+        write_kernel(cache, kernel)
+    except OSError as problem:
+        warnings.warn(
+            f"sdpa_rocm: cannot cache {spec.name} ({problem}); set SDPA_ROCM_CACHE_DIR to a "
+            "writable folder",
+            stacklevel=1,
+        )
+    return kernel
+
+
+def kernel_for_dispatcher(architecture: str, spec_json: str) -> Kernel:
+    """Called from C++ on a plan miss."""
+    return find_kernel(architecture, KernelSpec(**json.loads(spec_json)))

@@ -1,0 +1,44 @@
+"""Reads `tiles/<architecture>.csv`. The first row that covers a spec gives its tiles."""
+
+import csv
+from dataclasses import dataclass
+from pathlib import Path
+
+from .spec import ELEMENT_BYTES, KernelSpec
+from .targets import Target
+
+TABLES = Path(__file__).with_name("tiles")
+
+
+@dataclass(frozen=True)
+class Tiles:
+    rows: int
+    keys: int
+    value_parts: int  # pieces in which a tile's weights are multiplied by V
+    warps: int
+    stages: int  # depth of the pipeline of loads
+    waves_per_simd: int  # the occupancy that the compiler must leave registers for
+    descriptors: int  # 1: the copy engine loads K and V, if their rows are 16-byte aligned
+    # 1: a branch masks the edge tiles, and the pipeline of loads fills once. 2: they have a loop
+    # of their own. AMD needs 2: with a branch between the products, the weights go through LDS.
+    loops: int
+
+
+def choose_tiles(spec: KernelSpec, target: Target) -> Tiles:
+    """A row covers elements of `bytes` and head dimensions up to `width`.
+
+    Only a row whose `extras` is 1 leaves room for a bias or a soft cap.
+    """
+    needs_extras = spec.bias_dtype != "none" or spec.scoring == "softcap"
+    lines = (TABLES / f"{target.tile_table}.csv").read_text(encoding="utf-8").splitlines()
+    table = csv.DictReader((line for line in lines if line[:1] != "#"), skipinitialspace=True)
+    for text in table:
+        row = {column: int(number) for column, number in text.items()}
+        element_bytes, width, extras = row.pop("bytes"), row.pop("width"), row.pop("extras")
+        if (
+            element_bytes == ELEMENT_BYTES[spec.dtype]
+            and width >= max(spec.head_dim, spec.value_dim)
+            and (extras or not needs_extras)
+        ):
+            return Tiles(**row)
+    raise ValueError(f"the {target.tile_table} tile table has no row for {spec.name}")

@@ -1,0 +1,1 @@
+"""Triton sources of the generated kernels. Only `arguments` and `padding` import without Triton."""

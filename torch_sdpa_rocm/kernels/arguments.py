@@ -1,0 +1,90 @@
+"""The arguments of the kernels, as records.
+
+Each run-time field is annotated with its Triton type; `*element` is a pointer to the tensor's own type. The
+dispatcher fills the fields by name (`csrc/hip/backends/forward_arguments.h`). Strides are in
+elements.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+Elements = Annotated[Any, "*element"]
+Words = Annotated[Any, "*i32"]
+Int32 = Annotated[Any, "i32"]
+Int64 = Annotated[Any, "i64"]
+Float32 = Annotated[Any, "fp32"]
+
+
+class Rows(NamedTuple):
+    """A `[B, H, S, D]` tensor whose last stride is 1."""
+
+    data: Elements
+    batch_stride: Int64
+    head_stride: Int64
+    row_stride: Int32
+
+
+class Bias(NamedTuple):
+    """A `[B, H, Sq, Sk]` tensor; a broadcast dimension has stride 0."""
+
+    data: Elements
+    batch_stride: Int64
+    head_stride: Int64
+    row_stride: Int64
+    key_stride: Int64
+
+
+class PerBatch(NamedTuple):
+    """One int32 or int64 per batch element, addressed in 32-bit words."""
+
+    data: Words
+    stride: Int32
+    words: Int32  # per value: 1 or 2, and 0 if the tensor is absent
+
+
+class Shape(NamedTuple):
+    heads: Int32
+    heads_per_key_head: Int32
+    queries: Int32
+    keys: Int32
+
+
+class Band(NamedTuple):
+    """Row i sees keys `i + d - left` to `i + d + right`, on the sides that are bounded."""
+
+    left: Int64
+    right: Int64
+    bounded_left: Int32
+    bounded_right: Int32
+    bottom_right: Int32
+
+
+class Scoring(NamedTuple):
+    scale: Float32
+    softcap: Float32
+
+
+class Slice(NamedTuple):
+    """The run of (batch, head) pairs that one launch covers."""
+
+    first_batch: Int64
+    first_head: Int32
+    pairs: Int32
+
+
+@dataclass(frozen=True)
+class Constants:
+    """The compile-time arguments. The generator derives them from a spec and its tiles."""
+
+    head_dim: int
+    value_dim: int
+    scoring: str
+    fused_exponent: bool
+    bias_layout: str
+    key_alignment: int  # of each tile's first key
+    tile_rows: int
+    tile_keys: int
+    value_parts: int
+    part_keys: int
+    loops: int
+    descriptors: bool

@@ -1,0 +1,97 @@
+"""From the per-batch tensors to the keys that a tile of rows has to visit."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .arguments import Band, PerBatch, Shape
+
+
+class Sequence(NamedTuple):
+    """One batch element. Row i sees the kept keys from `i + band_low` to `i + band_high`."""
+
+    query_length: tl.tensor
+    key_start: tl.tensor
+    key_length: tl.tensor
+    band_low: tl.tensor
+    band_high: tl.tensor
+
+
+class KeySpan(NamedTuple):
+    """The key tiles in `[begin, end)`; those in `[interior_begin, interior_end)` need no mask."""
+
+    begin: tl.tensor
+    interior_begin: tl.tensor
+    interior_end: tl.tensor
+    end: tl.tensor
+
+
+@triton.jit
+def _load_int64(tensor: PerBatch, batch: tl.tensor, default: tl.tensor) -> tl.tensor:
+    # Both loads are predicated, not branched on, so that all of a sequence's are in flight at once.
+    address = tensor.data + batch * tensor.stride
+    low = tl.load(address, mask=tensor.words > 0, other=0).to(tl.int64)
+    high = tl.load(address + 1, mask=tensor.words > 1, other=0).to(tl.int64)
+    value = tl.where(tensor.words > 1, (high << 32) | (low & 0xFFFFFFFF), low)
+    return tl.where(tensor.words > 0, value, default)
+
+
+@triton.jit
+def _clamp(value: tl.tensor, lowest: tl.tensor, highest: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(value, lowest), highest).to(tl.int32)
+
+
+@triton.jit
+def load_sequence(
+    key_lengths: PerBatch,
+    query_lengths: PerBatch,
+    key_starts: PerBatch,
+    diagonal_offsets: PerBatch,
+    band: Band,
+    shape: Shape,
+    batch: tl.tensor,
+) -> Sequence:
+    key_length = _clamp(_load_int64(key_lengths, batch, shape.keys), 0, shape.keys)
+    query_length = _clamp(_load_int64(query_lengths, batch, shape.queries), 0, shape.queries)
+    key_start = _clamp(_load_int64(key_starts, batch, 0), 0, shape.keys)
+    aligned_diagonal = tl.where(band.bottom_right != 0, key_length - query_length, 0)
+    diagonal = _load_int64(diagonal_offsets, batch, aligned_diagonal)
+
+    # The inner maximum and minimum keep the sums within int64, whatever the diagonal is.
+    low = tl.maximum(diagonal, band.left - shape.queries) - band.left
+    high = tl.minimum(diagonal, shape.keys - band.right) + band.right
+    low = tl.where(band.bounded_left != 0, low, -shape.queries)
+    high = tl.where(band.bounded_right != 0, high, shape.keys)
+    return Sequence(
+        query_length,
+        key_start,
+        key_length,
+        _clamp(low, -shape.queries, shape.keys),
+        _clamp(high, -shape.queries, shape.keys),
+    )
+
+
+@triton.jit
+def key_span(
+    sequence: Sequence,
+    first_row: tl.tensor,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    KEY_ALIGNMENT: tl.constexpr,
+) -> KeySpan:
+    """Tiles start at the first visible key, rounded down to a multiple of `KEY_ALIGNMENT`.
+
+    An alignment above 1 needs a key start of 0: the rounding must not reach into padding.
+    """
+    last_row = tl.minimum(first_row + TILE_M, sequence.query_length) - 1
+    first_key = tl.maximum(sequence.key_start, first_row + sequence.band_low)
+    end = tl.minimum(sequence.key_length, last_row + sequence.band_high + 1)
+    begin = first_key // KEY_ALIGNMENT * KEY_ALIGNMENT
+    end = tl.where((first_row <= last_row) & (first_key < end), end, begin)
+
+    seen_by_all_begin = tl.maximum(first_key, last_row + sequence.band_low)
+    seen_by_all_end = tl.minimum(end, first_row + sequence.band_high + 1)
+    interior_begin = begin + tl.cdiv(tl.minimum(seen_by_all_begin, end) - begin, TILE_N) * TILE_N
+    interior_keys = tl.maximum(seen_by_all_end - interior_begin, 0) // TILE_N * TILE_N
+    return KeySpan(begin, interior_begin, interior_begin + interior_keys, end)

@@ -1,0 +1,29 @@
+"""Which scores of a tile are visible."""
+
+import triton
+import triton.language as tl
+
+from . import padding
+from .bounds import Sequence
+
+key_is_kept = triton.jit(padding.key_is_kept)
+row_is_live = triton.jit(padding.row_is_live)
+
+# In every matrix layout, a lane holds the same columns of each run of this many.
+LAYOUT_PERIOD = tl.constexpr(16)
+
+
+@triton.jit
+def mask_scores(
+    scores: tl.tensor, sequence: Sequence, rows: tl.tensor, first_key: tl.tensor
+) -> tl.tensor:
+    """The band narrows each row's range of kept keys. Padded rows are cleared on the way out."""
+    start = tl.maximum(sequence.key_start, rows + sequence.band_low) - first_key
+    end = tl.minimum(sequence.key_length, rows + sequence.band_high + 1) - first_key
+    # With the lane's part of a column moved into the bounds, the rest is a constant. Otherwise
+    # each of the lane's columns would hold a register for the whole loop.
+    columns = tl.arange(0, scores.shape[1])[None, :]
+    in_run = columns & (LAYOUT_PERIOD - 1)
+    run = columns & -LAYOUT_PERIOD
+    is_visible = key_is_kept(run, start[:, None] - in_run, end[:, None] - in_run)
+    return tl.where(is_visible, scores, float("-inf"))

@@ -1,0 +1,61 @@
+"""What happens to `q.k` before the mask: scale, soft cap and bias."""
+
+import triton
+import triton.language as tl
+
+from .arguments import Bias, Scoring
+from .softmax import LOG2_E
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Branch-free, unlike the device libraries'. Near 0, where the closed form cancels, a series."""
+    square = x * x
+    series = 17.0 / 315.0 - square * (62.0 / 2835.0)
+    series = x - x * square * (1.0 / 3.0 - square * (2.0 / 15.0 - square * series))
+    return tl.where(square < 0.0625, series, 1.0 - 2.0 / (tl.exp2(x * (2.0 * LOG2_E)) + 1.0))
+
+
+@triton.jit
+def scale_scores(products: tl.tensor, scoring: Scoring, C: tl.constexpr) -> tl.tensor:
+    """A folded scale is left to the softmax, as its unit."""
+    if C.scoring == "softcap":
+        products = scoring.softcap * _tanh(products * (scoring.scale / scoring.softcap))
+    elif C.scoring == "scaled":
+        products *= scoring.scale
+    return products
+
+
+@triton.jit
+def bias_of_head(bias: Bias, batch: tl.tensor, head: tl.tensor) -> Bias:
+    data = bias.data + (batch * bias.batch_stride + head * bias.head_stride)
+    return Bias(data, bias.batch_stride, bias.head_stride, bias.row_stride, bias.key_stride)
+
+
+@triton.jit
+def apply_bias(
+    scores: tl.tensor,
+    bias: Bias,
+    rows: tl.tensor,
+    live: tl.tensor,
+    first_key: tl.tensor,
+    end_key: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tensor:
+    # Dividing and multiplying changes no first key, but shows the compiler its alignment.
+    keys = first_key // C.key_alignment * C.key_alignment + tl.arange(0, C.tile_keys)
+    # Reading whole vectors may pass the last visible key, though not the tensor's end. The mask
+    # hides what is read there.
+    readable = keys < tl.cdiv(end_key, C.key_alignment) * C.key_alignment
+    if C.bias_layout == "keys":
+        tile = tl.load(bias.data + keys * bias.key_stride, mask=readable, other=0)[None, :]
+    else:
+        key_offsets = keys if C.bias_layout == "aligned" else keys * bias.key_stride
+        addresses = (bias.data + rows * bias.row_stride)[:, None] + key_offsets[None, :]
+        tile = tl.load(addresses, mask=live[:, None] & readable[None, :], other=0)
+
+    if tile.dtype.is_int():
+        scores = tl.where(tile != 0, scores, float("-inf"))
+    else:
+        scores += tile.to(tl.float32)
+    return scores

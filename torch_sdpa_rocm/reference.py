@@ -1,0 +1,102 @@
+"""The FP64 oracle that every backend is tested against. It shares no code with any of them."""
+
+import torch
+from torch import Tensor
+
+__all__ = ["dense_attention_reference"]
+
+
+def _per_batch(values: Tensor | None, default: int, batch: int) -> list[int]:
+    return [default] * batch if values is None else values.reshape(batch).tolist()
+
+
+def _clamp(value: int, lowest: int, highest: int) -> int:
+    return min(max(value, lowest), highest)
+
+
+def dense_attention_reference(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_lengths: Tensor | None = None,
+    query_lengths: Tensor | None = None,
+    key_starts: Tensor | None = None,
+    diagonal_offsets: Tensor | None = None,
+    bias: Tensor | None = None,
+    is_causal: bool = False,
+    alignment: str | None = None,
+    window_left: int | None = None,
+    window_right: int | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    dropout_p: float = 0.0,
+    dropout_seed: Tensor | None = None,
+    invert_scale: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """`attention` computed densely in float64, one batch element at a time.
+
+    Both results are float64. Lengths are clamped, as those in GPU memory are. With
+    `invert_scale`, a given `scale` divides the scores.
+    """
+    batch, heads, queries, head_dim = query.shape
+    keys = key.shape[2]
+    if dropout_p != 0:
+        raise NotImplementedError(f"dropout is not implemented; got dropout_p={dropout_p}")
+    if alignment not in (None, "top_left", "bottom_right"):
+        raise ValueError(f"alignment must be 'top_left', 'bottom_right' or None, got {alignment!r}")
+    if alignment is not None and diagonal_offsets is not None:
+        raise ValueError("give alignment or diagonal_offsets, not both")
+    is_banded = is_causal or window_left is not None or window_right is not None
+    if is_banded and queries != keys and alignment is None and diagonal_offsets is None:
+        raise ValueError("a causal or windowed call with Sq != Sk needs an alignment")
+    if scale is None:
+        scale = head_dim**-0.5
+    elif invert_scale:
+        scale = 1 / scale
+
+    output = query.new_zeros((batch, heads, queries, value.shape[3]), dtype=torch.float64)
+    logsumexp = query.new_full((batch, heads, queries), -torch.inf, dtype=torch.float64)
+    if heads == 0:
+        return output, logsumexp
+    key_head = torch.arange(heads, device=query.device) // (heads // key.shape[1])
+    sequences = zip(
+        _per_batch(query_lengths, queries, batch),
+        _per_batch(key_starts, 0, batch),
+        _per_batch(key_lengths, keys, batch),
+        _per_batch(diagonal_offsets, 0, batch),
+        strict=True,
+    )
+    for b, (rows, start, end, diagonal) in enumerate(sequences):
+        rows, start, end = _clamp(rows, 0, queries), _clamp(start, 0, keys), _clamp(end, 0, keys)
+        if rows == 0 or start >= end:
+            continue
+        if alignment == "bottom_right":
+            diagonal = end - rows
+
+        scores = scale * query[b, :, :rows].double() @ key[b, key_head, start:end].double().mT
+        if softcap is not None:
+            scores = softcap * torch.tanh(scores / softcap)
+        seen = torch.ones_like(scores, dtype=torch.bool)
+        if bias is not None:
+            block = bias.expand(batch, heads, queries, keys)[b, :, :rows, start:end]
+            if block.dtype == torch.bool:
+                seen = block
+            else:
+                scores = scores + block.double()
+
+        # Python's integers do not overflow, and a diagonal outside the matrix is like its corner.
+        main = diagonal - start
+        if is_causal:
+            seen = seen.tril(_clamp(main, -queries, keys))
+        if window_left is not None:
+            seen = seen.triu(_clamp(main - window_left, -queries, keys))
+        if window_right is not None:
+            seen = seen.tril(_clamp(main + window_right, -queries, keys))
+        scores = scores.masked_fill(~seen, -torch.inf)
+
+        is_empty = scores.isneginf().all(-1, keepdim=True)
+        scores = scores.masked_fill(is_empty, 0)
+        weighted = scores.softmax(-1) @ value[b, key_head, start:end].double()
+        output[b, :, :rows] = weighted.masked_fill(is_empty, 0)
+        logsumexp[b, :, :rows] = scores.logsumexp(-1).masked_fill(is_empty[..., 0], -torch.inf)
+    return output, logsumexp
