@@ -130,7 +130,7 @@ def test_dtypes_and_head_dims(backend, dtype, dim, value_dim):
     check_call(*inputs, key_lengths=[150, 77], query_lengths=[41, 70], **BOTTOM_RIGHT)
 
 
-def test_float64_only_on_the_cpu(backend):
+def test_float64_is_refused_on_gpus(backend):
     inputs = random_inputs(queries=140, dtype=torch.float64)
     if backend.is_gpu_like:
         with pytest.raises(RuntimeError, match="float64 on the CPU"):

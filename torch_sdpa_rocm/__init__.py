@@ -7,4 +7,5 @@ from . import reference
 from ._backends import explain, use_backend
 from .ops import attention, scaled_dot_product_attention
 
+__version__ = "0.1.0"
 __all__ = ["attention", "explain", "reference", "scaled_dot_product_attention", "use_backend"]

@@ -6,6 +6,7 @@ This checks the source and the dispatcher together. It says nothing about the co
 import contextlib
 import ctypes
 import functools
+import warnings
 from unittest import mock
 
 import numpy as np
@@ -66,6 +67,8 @@ def _interpreting():
             mock.patch.multiple(builder, cast_impl=_cast, create_dot=_dot, create_fma=_fma)
         )
         stack.enter_context(np.errstate(all="ignore"))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "All-NaN slice")
         yield
 
 

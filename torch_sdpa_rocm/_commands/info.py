@@ -4,15 +4,15 @@ import argparse
 import os
 import platform
 from collections import Counter
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from .. import __version__
 from .._extension import native
 from ..generator.kernel import UnusableKernelFile, read_kernel
-from ..generator.store import bundle_directory, cache_directory, has_triton
+from ..generator.store import bundle_directory, cache_directory, has_triton, stale_caches
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,13 +64,14 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     rocm, cuda = torch.version.hip, torch.version.cuda
     return {
         "ok": not problems,
-        "version": version("torch_sdpa_rocm"),
+        "version": __version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "torch_build": f"ROCm {rocm}" if rocm else f"CUDA {cuda}" if cuda else "CPU",
         "triton": _triton_version(),
         "gpus": gpus,
         "cache": str(cache_directory()),
+        "stale_caches": [str(path) for path in stale_caches()],
         "bundle": bundle,
         "settings": {
             name: value for name, value in os.environ.items() if name.startswith("SDPA_ROCM_")
@@ -90,6 +91,7 @@ def describe(report: dict[str, Any]) -> str:
         (f"GPU {gpu['index']}", f"{gpu['name']} ({gpu['architecture']})") for gpu in report["gpus"]
     ] or [("GPU", "none found; CPU tensors work")]
     rows.append(("Cache", report["cache"]))
+    rows += [("Stale cache", f"{path} (unused; safe to delete)") for path in report["stale_caches"]]
     if bundle := report["bundle"]:
         counts = ", ".join(f"{count} for {name}" for name, count in bundle["kernels"].items())
         rows.append(("Bundle", f"{bundle['directory']} (kernels: {counts or 'none'})"))

@@ -73,7 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _requested_specs(arguments: argparse.Namespace) -> list[KernelSpec]:
     specs = []
-    for dtype, dims, scoring, bias in itertools.product(
+    for dtype, (head_dim, value_dim), scoring, bias in itertools.product(
         arguments.dtype or ["bf16", "fp16"],
         arguments.head_dim or [(64, 64), (128, 128)],
         arguments.scoring or ["folded"],
@@ -81,8 +81,9 @@ def _requested_specs(arguments: argparse.Namespace) -> list[KernelSpec]:
     ):
         if scoring == "folded" and bias in ("query", "fp32"):
             scoring = "scaled"
+        bias_dtype = bias.replace("query", dtype)
         for layout in ("none",) if bias == "none" else BIAS_LAYOUTS:
-            specs.append(KernelSpec(dtype, *dims, scoring, bias.replace("query", dtype), layout))
+            specs.append(KernelSpec(dtype, head_dim, value_dim, scoring, bias_dtype, layout))
     return specs
 
 

@@ -24,6 +24,10 @@ NVIDIA_REGISTERS_PER_LANE = 512
 _compiling = threading.Lock()
 
 
+def triton_version() -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", triton.__version__)[:2])
+
+
 def compiler_identity() -> str:
     """Vendors' builds of one version differ, so the size of the native library goes in too."""
     library_bytes = Path(triton._C.libtriton.__file__).stat().st_size
@@ -50,8 +54,6 @@ def constants(spec: KernelSpec, tiles: Tiles) -> Constants:
         key_alignment=VECTOR_BYTES // ELEMENT_BYTES[spec.bias_dtype] if bias_in_vectors else 1,
         tile_rows=tiles.rows,
         tile_keys=tiles.keys,
-        value_parts=tiles.value_parts,
-        part_keys=tiles.keys // tiles.value_parts,
         loops=tiles.loops,
         descriptors=bool(tiles.descriptors) and rows_are_vectors,
     )
@@ -94,7 +96,7 @@ def alignment_promises(spec: KernelSpec) -> dict[tuple[int, int], list[list[Any]
 
 def flat_parameters(types: dict[str, Any]) -> dict[str, str]:
     """The parameters of the code object, in order, with their Triton types."""
-    flat = {}
+    flat: dict[str, str] = {}
     for name, kind in types.items():
         if isinstance(kind, tuple):
             flat |= {f"{name}.{field}": kind[i] for i, field in enumerate(kind._fields)}  # type: ignore[attr-defined]
@@ -104,8 +106,7 @@ def flat_parameters(types: dict[str, Any]) -> dict[str, str]:
 
 
 def run_triton(spec: KernelSpec, target: Target, tiles: Tiles) -> CompiledKernel:
-    version = tuple(int(part) for part in re.findall(r"\d+", triton.__version__)[:2])
-    if version < target.oldest_triton:
+    if triton_version() < target.oldest_triton:
         major, minor = target.oldest_triton
         raise RuntimeError(
             f"sdpa_rocm: kernels for {target.architecture} need Triton {major}.{minor} or later, "

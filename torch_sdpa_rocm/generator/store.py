@@ -31,6 +31,16 @@ def cache_directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torch_sdpa_rocm")
 
 
+def _cache_of_these_sources() -> Path:
+    return cache_directory() / "kernels" / source_digest()[:16]
+
+
+def stale_caches() -> list[Path]:
+    """Folders of kernels from other sources. They are kept: another installation may use them."""
+    current = _cache_of_these_sources()
+    return sorted(path for path in current.parent.glob("*") if path != current)
+
+
 def has_triton() -> bool:
     return find_spec("triton") is not None
 
@@ -77,7 +87,7 @@ def find_kernel(architecture: str, spec: KernelSpec) -> Kernel:
 
     from .compiler import compiler_identity
 
-    cache = cache_directory() / "kernels" / f"{source_digest()[:16]}-{compiler_identity()}"
+    cache = _cache_of_these_sources() / compiler_identity()
     if kernel := _look_in(cache, architecture, spec):
         return kernel
     kernel = build_kernel(architecture, spec)

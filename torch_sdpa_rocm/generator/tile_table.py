@@ -14,7 +14,6 @@ TABLES = Path(__file__).with_name("tiles")
 class Tiles:
     rows: int
     keys: int
-    value_parts: int  # pieces in which a tile's weights are multiplied by V
     warps: int
     stages: int  # depth of the pipeline of loads
     waves_per_simd: int  # the occupancy that the compiler must leave registers for

@@ -1,8 +1,8 @@
 """The arguments of the kernels, as records.
 
-Each run-time field is annotated with its Triton type; `*element` is a pointer to the tensor's own type. The
-dispatcher fills the fields by name (`csrc/hip/backends/forward_arguments.h`). Strides are in
-elements.
+Each run-time field is annotated with its Triton type; `*element` is a pointer to the tensor's own
+type. The dispatcher fills the fields by name (`csrc/hip/backends/forward_arguments.h`). Strides
+are in elements.
 """
 
 from dataclasses import dataclass
@@ -84,7 +84,5 @@ class Constants:
     key_alignment: int  # of each tile's first key
     tile_rows: int
     tile_keys: int
-    value_parts: int
-    part_keys: int
     loops: int
     descriptors: bool

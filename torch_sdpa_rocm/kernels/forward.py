@@ -10,16 +10,17 @@ from .bounds import KeySpan, Sequence, key_span, load_sequence
 from .mask import mask_scores, row_is_live
 from .schedule import locate_tile
 from .scores import apply_bias, bias_of_head, scale_scores
-from .softmax import (
-    Softmax,
-    add_values,
-    add_weights,
-    finish_softmax,
-    rescale,
-    split_keys,
-    start_softmax,
+from .softmax import Softmax, add_values, finish_softmax, start_softmax, weigh_scores
+from .tiles import (
+    Matrix,
+    Stream,
+    load_tile,
+    matrix_of,
+    open_stream,
+    read_stream,
+    store_tile,
+    tile_width,
 )
-from .tiles import Matrix, load_tile, matrix_of, open_stream, read_stream, store_tile, tile_width
 
 
 class QueryTile(NamedTuple):
@@ -38,8 +39,8 @@ class QueryTile(NamedTuple):
 def _visit_keys(
     state: Softmax,
     tile: QueryTile,
-    keys: Matrix,
-    values: Matrix,
+    keys: Stream,
+    values: Stream,
     bias: Bias,
     WHICH: tl.constexpr,
     C: tl.constexpr,
@@ -60,7 +61,7 @@ def _visit_keys(
         if WHICH == "edge":
             first_key = tl.where(place < span.interior_begin, place, place + interior_keys)
         offset = first_key - span.begin
-        key_tile = read_stream(keys, offset, C.tile_keys, C.head_dim, C, WHICH != "interior")
+        key_tile = read_stream(keys, offset, C.head_dim, C, WHICH != "interior")
         products = tl.dot(tile.queries, tl.trans(key_tile), input_precision="ieee")
         scores = scale_scores(products, tile.scoring, C)
         if C.bias_layout != "none":
@@ -71,22 +72,9 @@ def _visit_keys(
             if (first_key < span.interior_begin) | (first_key >= span.interior_end):
                 scores = mask_scores(scores, tile.sequence, tile.rows, first_key)
 
-        # The exponentials of one part run while the matrix cores multiply the part before it.
-        state, exponents = rescale(state, scores, tile.unit, C.fused_exponent)
-        parts = split_keys(exponents, C.value_parts)
-        for part in tl.static_range(tl.constexpr(C.value_parts)):
-            weights = tl.exp2(parts[part])
-            value_tile = read_stream(
-                values,
-                offset + part * C.part_keys,
-                C.part_keys,
-                C.value_dim,
-                C,
-                WHICH != "interior",
-            )
-            state = add_values(state, weights, value_tile)
-            all_weights = weights if part == 0 else all_weights + weights  # noqa: F821
-        state = add_weights(state, all_weights)
+        state, weights = weigh_scores(state, scores, tile.unit, C.fused_exponent)
+        value_tile = read_stream(values, offset, C.value_dim, C, WHICH != "interior")
+        state = add_values(state, weights, value_tile)
     return state
 
 
@@ -143,12 +131,8 @@ def attention_forward(
         scoring.scale if C.scoring == "folded" else tl.full([], 1.0, tl.float32),
     )
     key_head = head // shape.heads_per_key_head
-    keys = open_stream(
-        matrix_of(key, batch, key_head, span.begin, span.end), C.tile_keys, C.head_dim, C
-    )
-    values = open_stream(
-        matrix_of(value, batch, key_head, span.begin, span.end), C.part_keys, C.value_dim, C
-    )
+    keys = open_stream(matrix_of(key, batch, key_head, span.begin, span.end), C.head_dim, C)
+    values = open_stream(matrix_of(value, batch, key_head, span.begin, span.end), C.value_dim, C)
     head_bias = bias_of_head(bias, batch, head)
     if C.loops == 1:
         state = _visit_keys(state, tile, keys, values, head_bias, "all", C)

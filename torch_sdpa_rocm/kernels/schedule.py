@@ -14,7 +14,7 @@ HEADS_IN_FLIGHT = tl.constexpr(8)
 def locate_tile(
     work: Slice, shape: Shape, TILE_M: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Returns batch, head and first row. Last rows go first: under a causal mask they take longest."""
+    """Returns batch, head and first row. Last rows go first: if causal, they take longest."""
     tiles = tl.cdiv(shape.queries, TILE_M)
     first_pair = tl.program_id(0) // (tiles * HEADS_IN_FLIGHT) * HEADS_IN_FLIGHT
     place = tl.program_id(0) - first_pair * tiles

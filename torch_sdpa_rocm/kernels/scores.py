@@ -9,7 +9,7 @@ from .softmax import LOG2_E
 
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
-    """Branch-free, unlike the device libraries'. Near 0, where the closed form cancels, a series."""
+    """Branch-free, unlike the device libraries'. A series near 0, where the formula cancels."""
     square = x * x
     series = 17.0 / 315.0 - square * (62.0 / 2835.0)
     series = x - x * square * (1.0 / 3.0 - square * (2.0 / 15.0 - square * series))

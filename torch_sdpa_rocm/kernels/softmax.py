@@ -42,10 +42,10 @@ def _fused_exponents(scores: tl.tensor, row_max: tl.tensor, log2_unit: tl.tensor
 
 
 @triton.jit
-def rescale(
+def weigh_scores(
     state: Softmax, scores: tl.tensor, unit: tl.tensor, FUSED: tl.constexpr
 ) -> tuple[Softmax, tl.tensor]:
-    """Moves the state to the new maximum. Also returns the base-2 logs of the tile's weights."""
+    """Returns the state, moved to the new maximum, and the tile's unnormalised weights."""
     log2_unit = unit * LOG2_E
     row_max = tl.maximum(state.row_max, tl.max(scores, 1))
     # A row that has seen no key yet would subtract -inf from -inf.
@@ -55,30 +55,15 @@ def rescale(
     else:
         exponents = (scores - finite_max[:, None]) * log2_unit
     decay = tl.exp2((state.row_max - finite_max) * log2_unit)
-    rescaled = Softmax(row_max, state.row_sum * decay, state.weighted_values * decay[:, None])
-    return rescaled, exponents
-
-
-@triton.jit
-def split_keys(tile: tl.tensor, PARTS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Equal runs of columns; `PARTS` is a power of two."""
-    if PARTS == 1:
-        parts = (tile,)
-    else:
-        left, right = tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
-        parts = split_keys(left, PARTS // 2) + split_keys(right, PARTS // 2)
-    return parts
+    weighted_values = state.weighted_values * decay[:, None]
+    weights = tl.exp2(exponents)
+    return Softmax(row_max, state.row_sum * decay, weighted_values), weights
 
 
 @triton.jit
 def add_values(state: Softmax, weights: tl.tensor, values: tl.tensor) -> Softmax:
     total = tl.dot(weights.to(values.dtype), values, state.weighted_values, input_precision="ieee")
-    return Softmax(state.row_max, state.row_sum, total)
-
-
-@triton.jit
-def add_weights(state: Softmax, weights: tl.tensor) -> Softmax:
-    return Softmax(state.row_max, state.row_sum + tl.sum(weights, 1), state.weighted_values)
+    return Softmax(state.row_max, state.row_sum + tl.sum(weights, 1), total)
 
 
 @triton.jit

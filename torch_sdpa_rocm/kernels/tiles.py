@@ -1,6 +1,6 @@
 """Loads and stores of tiles. Nothing outside a matrix's rows and columns is touched."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
@@ -10,6 +10,10 @@ from .arguments import Rows
 # The dispatcher copies a tensor whose rows are further apart. Knowing that a tile spans under
 # 2 GiB, the compiler uses AMD's buffer instructions, which mask without branching.
 LARGEST_ROW_STRIDE = tl.constexpr(1 << 21)
+
+
+# A Matrix, or with `C.descriptors` a descriptor for the copy engine, which clips loads itself.
+Stream: TypeAlias = tl.core.base_value
 
 
 class Matrix(NamedTuple):
@@ -74,11 +78,14 @@ def store_tile(matrix: Matrix, tile: tl.tensor, WIDTH: tl.constexpr) -> None:
 
 
 @triton.jit
-def open_stream(matrix: Matrix, ROWS: tl.constexpr, WIDTH: tl.constexpr, C: tl.constexpr) -> Matrix:
-    """Readies a matrix for a loop of loads: by address, or by a copy engine that clips them."""
+def open_stream(matrix: Matrix, WIDTH: tl.constexpr, C: tl.constexpr) -> Stream:
+    """Readies K or V for a loop of loads."""
     if C.descriptors:
         stream = tl.make_tensor_descriptor(
-            matrix.data, [matrix.rows, WIDTH], [matrix.row_stride, 1], [ROWS, tile_width(WIDTH)]
+            matrix.data,
+            [matrix.rows, WIDTH],
+            [matrix.row_stride, 1],
+            [C.tile_keys, tile_width(WIDTH)],
         )
     else:
         stream = matrix
@@ -87,15 +94,10 @@ def open_stream(matrix: Matrix, ROWS: tl.constexpr, WIDTH: tl.constexpr, C: tl.c
 
 @triton.jit
 def read_stream(
-    stream: Matrix,
-    first_row: tl.tensor,
-    ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    C: tl.constexpr,
-    CLIP: tl.constexpr,
+    stream: Stream, first_row: tl.tensor, WIDTH: tl.constexpr, C: tl.constexpr, CLIP: tl.constexpr
 ) -> tl.tensor:
     if C.descriptors:
         tile = stream.load([first_row, 0])
     else:
-        tile = load_tile(stream, first_row, ROWS, WIDTH, CLIP)
+        tile = load_tile(stream, first_row, C.tile_keys, WIDTH, CLIP)
     return tile

@@ -77,10 +77,10 @@ at::Tensor scaled_dot_product_attention(const at::Tensor& query, const at::Tenso
   TORCH_CHECK(query.dim() >= 2 && key.dim() >= 2 && value.dim() >= 2,
               "sdpa_rocm: query, key and value must have at least 2 dimensions, got shapes ",
               query.sym_sizes(), ", ", key.sym_sizes(), " and ", value.sym_sizes());
-  const Sizes leading = at::infer_size_symdimvector(
-      leading_sizes(query),
-      at::infer_size_symdimvector(ungrouped_sizes("key", key, query, enable_gqa),
-                                  ungrouped_sizes("value", value, query, enable_gqa)));
+  Sizes leading = leading_sizes(query);
+  leading = at::infer_size_symdimvector(leading, ungrouped_sizes("key", key, query, enable_gqa));
+  leading =
+      at::infer_size_symdimvector(leading, ungrouped_sizes("value", value, query, enable_gqa));
 
   // K and V stay grouped if they agree, and if their last leading dimension is not the batch.
   Sizes key_leading = leading;

@@ -1,0 +1,98 @@
+"""The compiled kernels, read without being run."""
+
+import itertools
+import re
+
+import pytest
+import triton
+
+from torch_sdpa_rocm.generator.compiler import compile_kernel, run_triton, triton_version
+from torch_sdpa_rocm.generator.spec import BIAS_LAYOUTS, DTYPES, SCORINGS, KernelSpec
+from torch_sdpa_rocm.generator.targets import AMD_ARCHITECTURES, find_target
+from torch_sdpa_rocm.generator.tile_table import choose_tiles
+
+MATRIX_INSTRUCTION = {"gfx942": "v_mfma", "gfx950": "v_mfma", "gfx1250": "v_wmma"}
+LDS_BYTES = {"gfx942": 64 << 10, "gfx950": 160 << 10, "gfx1250": 320 << 10}
+ELF_MACHINE = {"gfx942": 0x4C, "gfx950": 0x4F, "gfx1250": 0x49}
+
+HOT = [KernelSpec(dtype, dim, dim) for dtype in ("bf16", "fp16") for dim in (64, 128)]
+# The kernel that needs most of the chip, for each of the other rows of a tile table.
+HEAVY = [
+    KernelSpec(dtype, dim, dim, "softcap", "fp32", layout)
+    for dtype, layout in (("bf16", "strided"), ("fp32", "aligned"))
+    for dim in (64, 128, 256)
+] + [KernelSpec("bf16", 256, 256)]
+
+
+def every_variant(dtype, dim):
+    yield from (KernelSpec(dtype, dim, dim, scoring) for scoring in SCORINGS)
+    for scoring, bias, layout in itertools.product(SCORINGS, ("bool", dtype, "fp32"), BIAS_LAYOUTS):
+        if scoring != "folded" or bias == "bool":
+            yield KernelSpec(dtype, dim, dim, scoring, bias, layout)
+
+
+def pytest_generate_tests(metafunc):
+    if "spec" not in metafunc.fixturenames:
+        return
+    specs = HOT + HEAVY
+    if metafunc.config.getoption("full"):
+        for dtype, dims in itertools.product(DTYPES, [(1, 3), (20, 20), (96, 96), (192, 128)]):
+            specs.append(KernelSpec(dtype, *dims))
+        if "amd" in metafunc.function.__name__:
+            specs += [
+                variant for spec in HOT for variant in every_variant(spec.dtype, spec.head_dim)
+            ]
+    metafunc.parametrize("spec", list(dict.fromkeys(specs)), ids=lambda spec: spec.name)
+
+
+def build(architecture, spec):
+    target = find_target(architecture)
+    if triton_version() < target.oldest_triton:
+        pytest.skip(f"Triton {triton.__version__} cannot build for {architecture}")
+    tiles = choose_tiles(spec, target)
+    return compile_kernel(spec, target, tiles), run_triton(spec, target, tiles).asm
+
+
+@pytest.mark.parametrize("architecture", AMD_ARCHITECTURES)
+def test_amd_kernel(architecture, spec):
+    kernel, stages = build(architecture, spec)
+    assembly = stages["amdgcn"]
+
+    def note(name):
+        return int(re.search(rf"\.{name}: +(\d+)", assembly)[1])
+
+    assert kernel.code[:4] == b"\x7fELF" and kernel.code[48] == ELF_MACHINE[architecture]
+    products = set(
+        re.findall(rf"{MATRIX_INSTRUCTION[architecture]}_f32_\w+?_?(\w?f\d+)\b", assembly)
+    )
+    assert products == {spec.dtype.replace("fp", "f")}
+    assert kernel.shared_bytes + note("group_segment_fixed_size") <= LDS_BYTES[architecture]
+    assert kernel.threads == note("max_flat_workgroup_size")
+
+    declared = re.findall(r"\.size: +(\d+)\n +\.value_kind: +(?:by_value|global_buffer)", assembly)
+    assert [int(size) for size in declared] == [size for _, size in kernel.parameters]
+
+    if spec.dtype != "fp32" and max(spec.head_dim, spec.value_dim) <= 128:
+        assert (note("vgpr_spill_count"), note("private_segment_fixed_size")) == (0, 0)
+    if spec in HOT:
+        # Each wave owns whole rows, so the softmax and its weights stay out of LDS.
+        if architecture != "gfx1250":
+            assert set(re.findall(r"amd_mfma<.*warpsPerCTA = \[\d+, (\d+)\]", stages["ttgir"])) == {
+                "1"
+            }
+        # Older compilers park a few scalars in spare vector lanes.
+        assert note("sgpr_spill_count") == 0 or triton_version() < (3, 9)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "shared_kib", "instruction"),
+    [("sm_90", 227, "wgmma"), ("sm_86", 99, "mma.sync")],
+)
+def test_nvidia_kernel(architecture, shared_kib, instruction, spec):
+    kernel, stages = build(architecture, spec)
+    assert kernel.shared_bytes <= shared_kib << 10
+    assert (instruction in stages["ptx"]) == (spec.dtype != "fp32")
+    assert "tf32" not in stages["ptx"]
+    assert len(re.findall(r"\.param .* attention_forward_param_", stages["ptx"])) == len(
+        kernel.parameters
+    )

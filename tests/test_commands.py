@@ -1,0 +1,83 @@
+"""The programs that people run: the command line, the README's code and the benchmark."""
+
+import json
+import re
+
+import pytest
+import torch
+
+from support.processes import ROOT, run, run_command, run_python
+
+
+def test_info():
+    text, as_json = run_command("info"), run_command("info", "--json")
+    report = json.loads(as_json.stdout)
+    assert (text.returncode, as_json.returncode, report["problems"]) == (0, 0, [])
+    assert report["torch"] == torch.__version__ and torch.__version__ in text.stdout
+    assert len(report["gpus"]) == torch.cuda.device_count()
+
+
+@pytest.mark.gpu
+def test_info_names_the_gpu_as_pytorch_does():
+    properties = torch.cuda.get_device_properties(0)
+    nvidia = f"sm_{properties.major}{properties.minor}"
+    expected = properties.gcnArchName.partition(":")[0] if torch.version.hip else nvidia
+    assert f"{properties.name} ({expected})" in run_command("info").stdout
+
+
+@pytest.mark.parametrize("command", ["info", "precompile"])
+def test_help(command):
+    result = run_command(command, "--help")
+    assert result.returncode == 0 and "--json" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["--arch", "gfx90a"], "gfx942, gfx950, gfx1250"),
+        (["--arch", "gfx942", "--head-dim", "257"], "from 1 to 256"),
+        (["--arch", "gfx942", "--jobs", "0"], "from 1"),
+    ],
+    ids=["arch", "head_dim", "jobs"],
+)
+def test_precompile_refuses_before_writing(tmp_path, arguments, complaint):
+    result = run_command("precompile", "--output", tmp_path / "bundle", *arguments)
+    assert result.returncode == 2 and complaint in result.stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_precompile_reports_an_unusable_folder(tmp_path):
+    (tmp_path / "file").touch()
+    result = run_command("precompile", "--arch", "gfx942", "--output", tmp_path / "file", "--json")
+    assert result.returncode == 1 and "File exists" in json.loads(result.stdout)["error"]
+
+
+def test_readme_code_runs():
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    result = run_python(code)
+    assert result.returncode == 0, result.stderr
+
+
+def test_benchmark_writes_a_table_json_and_a_plot(tmp_path):
+    result = run("-m", "benchmarks.forward", "--dry-run", "--rounds", "1", "--output", tmp_path)
+    assert result.returncode == 0, result.stderr
+    workloads = json.loads((tmp_path / "forward.json").read_text())["workloads"]
+    assert [list(workload["rates"]) for workload in workloads] == [["sdpa_rocm", "SDPA"]] * 7
+    assert (tmp_path / "forward.md").read_text().count("TFLOP/s") == 5
+    assert (tmp_path / "forward.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_benchmark_times_no_wrong_result():
+    from benchmarks.forward import benchmark
+    from benchmarks.peers import OURS, Runner, ours
+    from benchmarks.workloads import WORKLOADS
+
+    def ignores_lengths(inputs):
+        tensors = inputs.query, inputs.key, inputs.value
+        return Runner(lambda: torch.nn.functional.scaled_dot_product_attention(*tensors))
+
+    workload, cpu = WORKLOADS[2].shrunk(), torch.device("cpu")
+    result = benchmark(workload, {OURS: ours, "peer": ignores_lengths}, cpu, rounds=1)
+    assert list(result["rates"]) == [OURS] and "wrong result" in result["not_run"]["peer"]
+    with pytest.raises(RuntimeError, match="wrong result"):
+        benchmark(workload, {OURS: ignores_lengths}, cpu, rounds=1)

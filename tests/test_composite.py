@@ -1,0 +1,84 @@
+"""`scaled_dot_product_attention` against PyTorch's."""
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+from torch.nn import functional
+
+from support.checks import random_inputs
+from torch_sdpa_rocm import attention, scaled_dot_product_attention
+
+# The leading sizes of query, key and value, and enable_gqa.
+LEADING = {
+    "2d": ((), (), (), False),
+    "3d": ((3,), (3,), (3,), False),
+    "4d": ((2, 3), (2, 3), (2, 3), False),
+    "5d": ((2, 3, 2), (2, 3, 2), (2, 3, 2), False),
+    "shared_keys": ((2, 3), (1, 1), (3,), False),
+    "shared_query": ((1, 1), (2, 3), (2, 3), False),
+    "one_key_head": ((2, 3), (2, 1), (2, 1), False),
+    "grouped": ((2, 6), (2, 2), (2, 2), True),
+    "grouped_3d": ((6,), (2,), (2,), True),
+    "grouped_5d": ((2, 3, 4), (2, 1, 2), (2, 3, 2), True),
+    "grouped_unevenly": ((2, 6), (2, 2), (2, 3), True),
+}
+
+
+@pytest.mark.parametrize("masking", ["none", "causal", "bool", "float"])
+@pytest.mark.parametrize("name", LEADING)
+def test_matches_pytorch(name, masking):
+    *leading, enable_gqa = LEADING[name]
+    shapes = [(4, 8), (7, 8), (7, 5)]
+    inputs = [torch.randn(*sizes, *shape) for sizes, shape in zip(leading, shapes, strict=True)]
+    options = {
+        "none": {"scale": 0.7},
+        "causal": {"is_causal": True},
+        "bool": {"attn_mask": torch.randn(4, 7) > 0.8},
+        "float": {"attn_mask": torch.randn(*leading[0], 1, 7)},
+    }[masking] | {"enable_gqa": enable_gqa}
+    expected = functional.scaled_dot_product_attention(*inputs, **options)
+    torch.testing.assert_close(scaled_dot_product_attention(*inputs, **options), expected)
+
+
+def test_lengths_follow_the_first_dimension(backend):
+    inputs = random_inputs(2, 6)
+    lengths = {"key_lengths": torch.tensor([16, 5]), "query_lengths": torch.tensor([2, 16])}
+    expected, _ = attention(*inputs, is_causal=True, **lengths)
+    for reshape in (lambda t: t, lambda t: t[:, 0], lambda t: t.unflatten(1, (2, 3))):
+        output = scaled_dot_product_attention(*map(reshape, inputs), is_causal=True, **lengths)
+        torch.testing.assert_close(output, reshape(expected))
+
+
+def test_compiles_with_dynamic_shapes_and_follows_autocast():
+    compiled = torch.compile(
+        scaled_dot_product_attention, fullgraph=True, dynamic=True, backend="aot_eager"
+    )
+    for queries in (5, 9):
+        inputs = random_inputs(3, 4, queries, key_heads=2, dtype=torch.float32)
+        with torch.autocast("cpu"):
+            output = compiled(*inputs, enable_gqa=True)
+        assert torch.equal(output, attention(*(tensor.bfloat16() for tensor in inputs))[0])
+
+
+def test_refusals():
+    query, key, value = random_inputs(1, 4, key_heads=2)
+    lines = []
+    for arguments, options in [
+        ((query, key, value), {}),
+        ((query[:, :3], key, value), {"enable_gqa": True}),
+        ((query[0, 0, 0], key, value), {}),
+        ((query[0], query[0], query[0]), {"attn_mask": torch.zeros(1, 1, 16, 16)}),
+        ((query, query, query), {"dropout_p": 0.5}),
+    ]:
+        with pytest.raises(RuntimeError) as raised:
+            scaled_dot_product_attention(*arguments, **options)
+        lines.append(str(raised.value))
+    assert_expected_inline(
+        "\n".join(lines),
+        """\
+sdpa_rocm: key has 2 heads and query has 4; grouped heads need enable_gqa=True
+sdpa_rocm: the heads of query must be a multiple of the heads of key, got 3 and 2
+sdpa_rocm: query, key and value must have at least 2 dimensions, got shapes [64], [1, 2, 16, 64] and [1, 2, 16, 64]
+sdpa_rocm: attn_mask must have at most 3 dimensions, like the scores, got shape [1, 1, 16, 16]
+sdpa_rocm: dropout is not implemented; dropout_p must be 0, got 0.5""",
+    )

@@ -1,0 +1,156 @@
+"""The disk cache, bundles, and the command that builds them."""
+
+import dataclasses
+import json
+import shlex
+
+import pytest
+
+from support.processes import WITHOUT_TRITON, finish, run_command, run_python, start
+from torch_sdpa_rocm.generator import compiler, kernel, store
+from torch_sdpa_rocm.generator.kernel import read_kernel, write_kernel
+from torch_sdpa_rocm.generator.spec import KernelSpec
+from torch_sdpa_rocm.generator.store import find_kernel
+
+SPEC = KernelSpec("bf16", 64, 64)
+
+
+@pytest.fixture
+def builds(monkeypatch, tmp_path):
+    """An empty cache and no bundle. Lists the kernels that get built."""
+    monkeypatch.setenv("SDPA_ROCM_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("SDPA_ROCM_BUNDLE_DIR", raising=False)
+    built = []
+
+    def build(*request, original=store.build_kernel):
+        built.append(request)
+        return original(*request)
+
+    monkeypatch.setattr(store, "build_kernel", build)
+    return built
+
+
+def test_cache_is_keyed_on_spec_target_compiler_and_sources(builds, monkeypatch):
+    first = find_kernel("gfx942", SPEC)
+    assert find_kernel("gfx942", SPEC) == first and len(builds) == 1
+    find_kernel("gfx942", KernelSpec("fp16", 64, 64))
+    find_kernel("gfx950", SPEC)
+    monkeypatch.setattr(compiler, "compiler_identity", lambda: "triton-other")
+    find_kernel("gfx942", SPEC)
+    assert store.stale_caches() == []
+    monkeypatch.setattr(store, "source_digest", lambda: "0" * 64)
+    find_kernel("gfx942", SPEC)
+    assert len(builds) == 5 and len(store.stale_caches()) == 1
+
+
+@pytest.mark.parametrize(
+    "file", ["kernels/mask.py", "generator/compiler.py", "generator/tiles/a.csv"]
+)
+def test_digest_follows_the_sources(monkeypatch, tmp_path, file):
+    monkeypatch.setattr(kernel, "PACKAGE", tmp_path)
+    path = tmp_path / file
+    path.parent.mkdir(parents=True)
+    digests = set()
+    for text in ("one", "two"):
+        path.write_text(text)
+        digests.add(kernel.source_digest.__wrapped__())
+    assert len(digests) == 2
+
+
+@pytest.mark.parametrize("kept", [0, 30, 100, -1])
+def test_a_truncated_entry_is_rebuilt(builds, tmp_path, kept):
+    first = find_kernel("gfx942", SPEC)
+    (entry,) = tmp_path.rglob("*.kernel")
+    entry.write_bytes(entry.read_bytes()[:kept])
+    with pytest.warns(UserWarning, match="is damaged"):
+        assert find_kernel("gfx942", SPEC) == first
+    assert read_kernel(entry) == first
+
+
+def test_an_unwritable_cache_only_warns(builds, tmp_path):
+    (tmp_path / "cache").write_text("a file where the folder should be")
+    with pytest.warns(UserWarning, match="sdpa_rocm") as caught:
+        assert find_kernel("gfx942", SPEC).name == SPEC.name
+    assert "set SDPA_ROCM_CACHE_DIR" in str(caught[-1].message)
+
+
+def test_eight_processes_fill_one_cache(tmp_path):
+    program = f"""
+import hashlib, pathlib, time
+from torch_sdpa_rocm.generator import compiler, spec, store
+ready = pathlib.Path({str(tmp_path)!r})
+(ready / f"{{time.time_ns()}}.ready").touch()
+deadline = time.time() + 300
+while len(list(ready.glob("*.ready"))) < 8 and time.time() < deadline:
+    time.sleep(0.01)
+print(hashlib.sha256(store.find_kernel("gfx942", spec.{SPEC!r}).code).hexdigest())
+"""
+    folders = {"SDPA_ROCM_CACHE_DIR": tmp_path / "cache", "TRITON_CACHE_DIR": tmp_path / "triton"}
+    processes = [start("-c", program, SDPA_ROCM_BUNDLE_DIR="", **folders) for _ in range(8)]
+    results = [finish(process) for process in processes]
+    assert {(result.returncode, result.stderr) for result in results} == {(0, "")}
+    assert len({result.stdout for result in results}) == 1
+    (entry,) = (path for path in (tmp_path / "cache").rglob("*") if path.is_file())
+    assert read_kernel(entry).name == SPEC.name
+
+
+def test_a_bundle_from_another_compiler_is_used_and_left_alone(builds, monkeypatch, tmp_path):
+    foreign = dataclasses.replace(find_kernel("gfx942", SPEC), compiler="triton-other")
+    path = write_kernel(tmp_path / "bundle", foreign)
+    monkeypatch.setenv("SDPA_ROCM_BUNDLE_DIR", str(tmp_path / "bundle"))
+    assert find_kernel("gfx942", SPEC) == foreign
+    find_kernel("gfx950", SPEC)
+    assert list((tmp_path / "bundle").rglob("*.kernel")) == [path]
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"), [({"sources": "0"}, "is stale"), ({"architecture": "gfx950"}, "holds")]
+)
+def test_an_unfit_bundle_is_reported_and_skipped(builds, monkeypatch, tmp_path, change, complaint):
+    good = find_kernel("gfx942", SPEC)
+    bundle = tmp_path / "bundle"
+    place = write_kernel(bundle, good)
+    write_kernel(bundle, dataclasses.replace(good, **change)).replace(place)
+    monkeypatch.setenv("SDPA_ROCM_BUNDLE_DIR", str(bundle))
+    with pytest.warns(UserWarning, match=complaint):
+        assert find_kernel("gfx942", SPEC) == good
+    result = run_command("info")
+    assert result.returncode == 1 and complaint in result.stdout
+
+
+def test_a_missing_bundle_is_reported(builds, monkeypatch, tmp_path):
+    monkeypatch.setenv("SDPA_ROCM_BUNDLE_DIR", str(tmp_path / "typo"))
+    with pytest.warns(UserWarning, match="typo is no folder"):
+        find_kernel("gfx942", SPEC)
+
+
+def test_an_old_triton_is_refused_by_name(builds, monkeypatch):
+    monkeypatch.setattr(compiler.triton, "__version__", "3.6.0+rocm")
+    with pytest.raises(RuntimeError, match=r"gfx1250 need Triton 3.7 or later, found 3.6.0\+rocm"):
+        find_kernel("gfx1250", SPEC)
+
+
+def test_a_miss_without_triton_names_the_command_that_mends_it(tmp_path):
+    spec = KernelSpec("fp16", 48, 32, "softcap", "fp16", "keys")
+    program = WITHOUT_TRITON + (
+        "from torch_sdpa_rocm.generator import spec, store\n"
+        f"print(store.find_kernel('gfx950', spec.{spec!r}).name)"
+    )
+    missed = run_python(program, SDPA_ROCM_BUNDLE_DIR=tmp_path)
+    command = shlex.split(missed.stderr.splitlines()[-1])
+    assert command[:4] == ["python", "-m", "torch_sdpa_rocm", "precompile"], missed.stderr
+    assert run_command(*command[3:]).returncode == 0
+    assert run_python(program, SDPA_ROCM_BUNDLE_DIR=tmp_path).stdout == f"{spec.name}\n"
+
+
+def test_default_bundle(tmp_path):
+    result = run_command("precompile", "--arch", "gfx942", "gfx950", "--output", tmp_path, "--json")
+    assert result.returncode == 0 and "#] 8/8 kernels" in result.stderr
+    assert json.loads(result.stdout)["kernels"] == [
+        f"{tmp_path}/{chip}/forward_{dtype}_d{dim}.kernel"
+        for chip in ("gfx942", "gfx950")
+        for dtype in ("bf16", "fp16")
+        for dim in (64, 128)
+    ]
+    report = json.loads(run_command("info", "--json", SDPA_ROCM_BUNDLE_DIR=tmp_path).stdout)
+    assert report["bundle"]["kernels"] == {"gfx942": 4, "gfx950": 4}

@@ -1,0 +1,70 @@
+"""The package as users get it: built by pip in isolation, and run outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from support.processes import ROOT, run, run_python
+
+SHIPPED = [
+    "csrc",
+    "torch_sdpa_rocm",
+    "setup.py",
+    "pyproject.toml",
+    "MANIFEST.in",
+    "README.md",
+    "LICENSE",
+]
+BUILT = shutil.ignore_patterns("*.so", "_built_with.txt", "__pycache__")
+
+
+def call(*command, cwd):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.fixture
+def project(tmp_path):
+    copy = tmp_path / "project"
+    copy.mkdir()
+    for name in SHIPPED:
+        if (ROOT / name).is_dir():
+            shutil.copytree(ROOT / name, copy / name, ignore=BUILT)
+        else:
+            shutil.copy(ROOT / name, copy)
+    return copy
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_package_runs_a_padded_batch(project, tmp_path, source):
+    pip = sys.executable, "-m", "pip"
+    if source == "wheel":
+        call(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, project, cwd=tmp_path)
+        (requirement,) = tmp_path.glob("*.whl")
+    else:
+        git = "git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+        for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):
+            call(*git, *arguments, cwd=project)
+        requirement = f"git+{project.as_uri()}"
+    site = tmp_path / "site"
+    call(*pip, "install", "--no-deps", "--target", site, requirement, cwd=tmp_path)
+    shutil.rmtree(project)
+
+    example = run(ROOT / "examples/padded_batch.py", root=site)
+    assert example.returncode == 0 and "largest error" in example.stdout, example.stderr
+    where = run_python("import torch_sdpa_rocm; print(torch_sdpa_rocm.__file__)", root=site)
+    assert where.stdout.startswith(str(site))
+    arguments = "--arch", "gfx942", "--dtype", "bf16", "--head-dim", "64", "--output", tmp_path
+    bundle = run("-m", "torch_sdpa_rocm", "precompile", *arguments, root=site)
+    assert "Built 1 kernel." in bundle.stdout, bundle.stderr
+
+
+def test_import_names_a_missing_or_mismatched_build(project):
+    assert "has not been built" in run_python("import torch_sdpa_rocm", root=project).stderr
+    (project / "torch_sdpa_rocm/_built_with.txt").write_text("2.4.0+rocm6.1")
+    error = run_python("import torch_sdpa_rocm", root=project).stderr
+    assert "ImportError: torch_sdpa_rocm was built against PyTorch 2.4.0+rocm6.1, but" in error
