@@ -30,12 +30,14 @@ class BuildAndRecordPyTorch(BuildExtension):
     """Notes the PyTorch version beside the extension, for the check at import."""
 
     def run(self) -> None:
+        python = sys.implementation.cache_tag
         # ninja knows best what is stale, and in a lasting folder it rebuilds nothing else.
         self.force = True
-        self.build_temp = f"build/{sys.implementation.cache_tag}-torch-{torch.__version__}"
+        self.build_temp = f"build/{python}-torch-{torch.__version__}"
         super().run()
         extension = Path(self.get_ext_fullpath(self.extensions[0].name))
-        extension.with_name("_built_with.txt").write_text(torch.__version__, encoding="utf-8")
+        record = extension.with_name(f"_built_with.{python}.txt")
+        record.write_text(torch.__version__, encoding="utf-8")
 
 
 def files(pattern: str) -> list[str]:

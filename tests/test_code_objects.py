@@ -6,7 +6,7 @@ import re
 import pytest
 import triton
 
-from torch_sdpa_rocm.generator.compiler import compile_kernel, run_triton, triton_version
+from torch_sdpa_rocm.generator.compiler import run_triton, to_kernel, triton_version
 from torch_sdpa_rocm.generator.spec import BIAS_LAYOUTS, DTYPES, SCORINGS, KernelSpec
 from torch_sdpa_rocm.generator.targets import AMD_ARCHITECTURES, find_target
 from torch_sdpa_rocm.generator.tile_table import choose_tiles
@@ -50,7 +50,8 @@ def build(architecture, spec):
     if triton_version() < target.oldest_triton:
         pytest.skip(f"Triton {triton.__version__} cannot build for {architecture}")
     tiles = choose_tiles(spec, target)
-    return compile_kernel(spec, target, tiles), run_triton(spec, target, tiles).asm
+    compiled = run_triton(spec, target, tiles)
+    return to_kernel(compiled, spec, target, tiles), compiled.asm
 
 
 @pytest.mark.parametrize("architecture", AMD_ARCHITECTURES)

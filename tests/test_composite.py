@@ -56,7 +56,7 @@ def test_compiles_with_dynamic_shapes_and_follows_autocast():
     for queries in (5, 9):
         inputs = random_inputs(3, 4, queries, key_heads=2, dtype=torch.float32)
         with torch.autocast("cpu"):
-            output = compiled(*inputs, enable_gqa=True)
+            output = compiled(*inputs, torch.ones(queries, queries).bool(), enable_gqa=True)
         assert torch.equal(output, attention(*(tensor.bfloat16() for tensor in inputs))[0])
 
 
@@ -68,6 +68,8 @@ def test_refusals():
         ((query[:, :3], key, value), {"enable_gqa": True}),
         ((query[0, 0, 0], key, value), {}),
         ((query[0], query[0], query[0]), {"attn_mask": torch.zeros(1, 1, 16, 16)}),
+        ((query, query, query), {"attn_mask": torch.zeros(16, 16).int()}),
+        ((query[0, :, None], key[0, :, None], value[0, :, None]), {}),
         ((query, query, query), {"dropout_p": 0.5}),
     ]:
         with pytest.raises(RuntimeError) as raised:
@@ -79,6 +81,18 @@ def test_refusals():
 sdpa_rocm: key has 2 heads and query has 4; grouped heads need enable_gqa=True
 sdpa_rocm: the heads of query must be a multiple of the heads of key, got 3 and 2
 sdpa_rocm: query, key and value must have at least 2 dimensions, got shapes [64], [1, 2, 16, 64] and [1, 2, 16, 64]
-sdpa_rocm: attn_mask must have at most 3 dimensions, like the scores, got shape [1, 1, 16, 16]
+sdpa_rocm: attn_mask must broadcast to the scores, [4, 16, 16], got shape [1, 1, 16, 16]
+sdpa_rocm: attn_mask must be bool or floating, got int32
+sdpa_rocm: the leading sizes of key must broadcast with [4, 1], got [2, 1]
 sdpa_rocm: dropout is not implemented; dropout_p must be 0, got 0.5""",
     )
+
+
+def test_a_causal_bias_object_is_refused():
+    from torch.nn.attention.bias import causal_upper_left
+
+    inputs, mask = random_inputs(), causal_upper_left(16, 16)
+    with pytest.raises(RuntimeError, match="attn_mask must hold its values, got a CausalBias"):
+        scaled_dot_product_attention(*inputs, mask)
+    with pytest.raises(RuntimeError, match="bias must hold its values"):
+        attention(*inputs, bias=mask)

@@ -161,6 +161,13 @@ def test_softcap_comes_before_the_bias(backend, dtype, softcap):
     check_call(*inputs, softcap=softcap, scale=0.7, bias=3 * torch.randn(40, 80), key_lengths=[77])
 
 
+@pytest.mark.parametrize(("scale", "softcap"), [(1e30, 1e-10), (0.01, 3e38)])
+def test_scale_and_softcap_far_apart(backend, scale, softcap):
+    query, key, value = random_inputs(dtype=torch.float32)
+    query[:, :, 0] = 0
+    check_call(query, key, value, scale=scale, softcap=softcap, bias=torch.zeros(16, 16))
+
+
 BIAS_SHAPES = [(), (144,), (70, 1), (2, 1, 1, 144), (1, 2, 70, 144), (2, 2, 70, 144)]
 
 

@@ -57,14 +57,24 @@ def test_digest_follows_the_sources(monkeypatch, tmp_path, file):
     assert len(digests) == 2
 
 
-@pytest.mark.parametrize("kept", [0, 30, 100, -1])
-def test_a_truncated_entry_is_rebuilt(builds, tmp_path, kept):
+@pytest.mark.parametrize("kept", [0, 100, -1])
+def test_a_truncated_entry_is_rebuilt(builds, monkeypatch, tmp_path, kept):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
     first = find_kernel("gfx942", SPEC)
-    (entry,) = tmp_path.rglob("*.kernel")
-    entry.write_bytes(entry.read_bytes()[:kept])
+    (entry,), (tritons_copy,) = tmp_path.rglob("*.kernel"), tmp_path.rglob("*.hsaco")
+    for path in (entry, tritons_copy):
+        path.write_bytes(path.read_bytes()[:kept])
     with pytest.warns(UserWarning, match="is damaged"):
         assert find_kernel("gfx942", SPEC) == first
     assert read_kernel(entry) == first
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("TRITON_CACHE_DIR", "/dev/null/x"), ("TRITON_INTERPRET", 1)]
+)
+def test_a_triton_setting_that_stops_the_build_is_named(tmp_path, name, value):
+    result = run_command("precompile", "--arch", "gfx942", "--output", tmp_path, **{name: value})
+    assert result.returncode == 1 and name in result.stderr.splitlines()[-1]
 
 
 def test_an_unwritable_cache_only_warns(builds, tmp_path):

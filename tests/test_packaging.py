@@ -18,7 +18,7 @@ SHIPPED = [
     "README.md",
     "LICENSE",
 ]
-BUILT = shutil.ignore_patterns("*.so", "_built_with.txt", "__pycache__")
+BUILT = shutil.ignore_patterns("*.so", "_built_with.*", "__pycache__")
 
 
 def call(*command, cwd):
@@ -65,6 +65,8 @@ def test_installed_package_runs_a_padded_batch(project, tmp_path, source):
 
 def test_import_names_a_missing_or_mismatched_build(project):
     assert "has not been built" in run_python("import torch_sdpa_rocm", root=project).stderr
-    (project / "torch_sdpa_rocm/_built_with.txt").write_text("2.4.0+rocm6.1")
+    (project / f"torch_sdpa_rocm/_built_with.{sys.implementation.cache_tag}.txt").write_text(
+        "2.4.0+rocm6.1"
+    )
     error = run_python("import torch_sdpa_rocm", root=project).stderr
     assert "ImportError: torch_sdpa_rocm was built against PyTorch 2.4.0+rocm6.1, but" in error

@@ -137,6 +137,13 @@ def test_autocast_casts_the_inputs_and_not_the_bias(hip, dtype):
         assert "_fp32_d" not in kernel and kernel.endswith("keys")
 
 
+def test_autocast_does_not_expand_shared_keys(hip):
+    query, key, value = random_inputs(dtype=torch.float32)
+    with hip.standing_in(), torch.autocast("cpu"):
+        attention(query.repeat(3, 1, 1, 1), key.expand(3, 1, 16, 64), value.expand(3, 1, 16, 64))
+    assert hip.launches[0].arguments["key.batch_stride"] == 0
+
+
 def test_out_is_never_autocast():
     inputs = random_inputs(dtype=torch.float32)
     buffers = buffers_for(inputs)

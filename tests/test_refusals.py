@@ -213,3 +213,13 @@ def test_overlap_is_judged_exactly(data):
         assert "must not share memory with query" in refusal
     else:
         assert refusal is None
+
+
+def test_lazily_negated_inputs_are_resolved_and_such_buffers_refused():
+    negated = torch.randn(1, 1, 4, 8, dtype=torch.complex64).conj().imag
+    plain = negated.resolve_neg()
+    buffers = {"output": torch.empty_like(plain), "logsumexp": torch.empty(1, 1, 4)}
+    attention.out(plain, negated, negated, **buffers)
+    assert torch.equal(buffers["output"], attention(plain, plain, plain)[0])
+    with pytest.raises(RuntimeError, match="output must be a plain tensor"):
+        attention.out(plain, plain, plain, **buffers | {"output": negated})

@@ -9,6 +9,7 @@ from expecttest import assert_expected_inline
 
 from support.checks import assert_accurate, random_inputs
 from support.mock_hip import device_of
+from support.processes import run_python
 from torch_sdpa_rocm import attention, explain, use_backend
 
 
@@ -150,6 +151,8 @@ def test_the_setting_is_read_at_each_call_and_yields_to_use_backend(monkeypatch)
         chosen()
     with use_backend("reference"):
         assert chosen() == "reference"
+    monkeypatch.delenv("SDPA_ROCM_BACKEND")
+    assert chosen() == "cpu"
 
 
 @pytest.mark.parametrize("name", ["cpu", "", "ASM"])
@@ -164,3 +167,25 @@ def test_a_compiled_graph_reads_the_choice_when_it_runs():
     compiled(*inputs)
     with use_backend("asm"), pytest.raises(RuntimeError, match="'asm' was forced"):
         compiled(*inputs)
+
+
+def test_calls_survive_a_thread_that_grows_the_environment():
+    result = run_python(
+        """
+        import os, threading, torch, torch_sdpa_rocm
+        inputs = torch.ones(3, 0, 1, 1, 8)
+        def call():
+            while not done:
+                torch_sdpa_rocm.attention(*inputs)
+        done = False
+        thread = threading.Thread(target=call)
+        thread.start()
+        for index in range(20_000):
+            os.environ[f"FILLER_{index}"] = "1"
+        done = True
+        thread.join()
+        print(torch_sdpa_rocm.explain(*inputs).backend)
+        """,
+        SDPA_ROCM_BACKEND="reference",
+    )
+    assert (result.returncode, result.stdout) == (0, "reference\n")

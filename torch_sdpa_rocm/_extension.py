@@ -1,5 +1,6 @@
 """Loads the C++ extension, which registers the operators."""
 
+import sys
 from pathlib import Path
 
 import torch
@@ -11,7 +12,7 @@ _REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir <the checkout
 
 def _check_build() -> None:
     """PyTorch's C++ interface changes with each release, but not between CPU, CUDA and ROCm."""
-    record = Path(__file__).with_name("_built_with.txt")
+    record = Path(__file__).with_name(f"_built_with.{sys.implementation.cache_tag}.txt")
     if not record.exists():
         raise ImportError(
             f"torch_sdpa_rocm in {record.parent} has not been built. Run `pip install -e .` in "

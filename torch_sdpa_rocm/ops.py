@@ -11,6 +11,15 @@ _attention = torch.ops.sdpa_rocm.attention.default
 _scaled_dot_product_attention = torch.ops.sdpa_rocm.scaled_dot_product_attention.default
 
 
+def _refuse_causal_bias(name: str, mask: Tensor) -> None:
+    """Only PyTorch's own function understands this subclass. Its memory is uninitialised."""
+    if type(mask).__name__ == "CausalBias":
+        raise RuntimeError(
+            f"sdpa_rocm: {name} must hold its values, got a CausalBias. Call attention with "
+            "is_causal=True and alignment='top_left' or 'bottom_right' instead."
+        )
+
+
 def attention(
     query: Tensor,
     key: Tensor,
@@ -54,6 +63,8 @@ def attention(
         The output `[B, Hq, Sq, Dv]` and the float32 logsumexp `[B, Hq, Sq]`. A row that is padded
         or sees no key has output 0 and logsumexp -inf.
     """
+    if bias is not None:
+        _refuse_causal_bias("bias", bias)
     return _attention(
         query,
         key,
@@ -91,6 +102,8 @@ def scaled_dot_product_attention(
     The lengths have one entry per index of the first dimension. `is_causal` is top-left, and
     `dropout_p` must be 0.
     """
+    if attn_mask is not None:
+        _refuse_causal_bias("attn_mask", attn_mask)
     return _scaled_dot_product_attention(
         query,
         key,

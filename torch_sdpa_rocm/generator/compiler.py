@@ -3,6 +3,7 @@
 import math
 import re
 import threading
+import uuid
 from pathlib import Path
 from typing import Any, get_type_hints
 
@@ -22,6 +23,13 @@ NVIDIA_REGISTERS_PER_LANE = 512
 
 # Triton's kernel objects and settings are shared, and not safe to use from two threads.
 _compiling = threading.Lock()
+
+
+class _UncachedSource(ASTSource):
+    """Never found in Triton's own cache, which would hand back a truncated file unchecked."""
+
+    def hash(self) -> str:
+        return uuid.uuid4().hex
 
 
 def triton_version() -> tuple[int, ...]:
@@ -112,6 +120,8 @@ def run_triton(spec: KernelSpec, target: Target, tiles: Tiles) -> CompiledKernel
             f"sdpa_rocm: kernels for {target.architecture} need Triton {major}.{minor} or later, "
             f"found {triton.__version__}. Upgrade it, or use a bundle built with a later one."
         )
+    if not isinstance(attention_forward, triton.JITFunction):
+        raise RuntimeError("sdpa_rocm: kernels cannot be compiled while TRITON_INTERPRET is set")
     options = {"num_warps": tiles.warps, "num_stages": tiles.stages, "enable_fp_fusion": True}
     if target.is_amd:
         gpu = GPUTarget("hip", target.architecture, target.wave_size)
@@ -121,17 +131,22 @@ def run_triton(spec: KernelSpec, target: Target, tiles: Tiles) -> CompiledKernel
         if tiles.waves_per_simd > 2:  # A lane cannot have over 255 anyway.
             options["maxnreg"] = NVIDIA_REGISTERS_PER_LANE // tiles.waves_per_simd // 8 * 8
     with _compiling:
-        source = ASTSource(
+        source = _UncachedSource(
             attention_forward,
             signature(spec),
             {"C": constants(spec, tiles)},
             alignment_promises(spec),
         )
-        return triton.compile(source, target=gpu, options=options)
+        try:
+            return triton.compile(source, target=gpu, options=options)
+        except OSError as error:
+            raise RuntimeError(
+                f"sdpa_rocm: Triton could not build {spec.name}: {error}. It needs a writable "
+                "folder of its own, which TRITON_CACHE_DIR sets."
+            ) from error
 
 
-def compile_kernel(spec: KernelSpec, target: Target, tiles: Tiles) -> Kernel:
-    compiled = run_triton(spec, target, tiles)
+def to_kernel(compiled: CompiledKernel, spec: KernelSpec, target: Target, tiles: Tiles) -> Kernel:
     metadata = compiled.metadata
     if metadata.shared > target.shared_bytes:
         raise RuntimeError(

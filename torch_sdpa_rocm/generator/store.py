@@ -46,10 +46,11 @@ def has_triton() -> bool:
 
 
 def build_kernel(architecture: str, spec: KernelSpec) -> Kernel:
-    from .compiler import compile_kernel
+    from .compiler import run_triton, to_kernel
 
     target = find_target(architecture)
-    return compile_kernel(spec, target, choose_tiles(spec, target))
+    tiles = choose_tiles(spec, target)
+    return to_kernel(run_triton(spec, target, tiles), spec, target, tiles)
 
 
 def _look_in(directory: Path, architecture: str, spec: KernelSpec) -> Kernel | None:

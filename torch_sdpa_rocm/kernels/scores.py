@@ -8,21 +8,24 @@ from .softmax import LOG2_E
 
 
 @triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
-    """Branch-free, unlike the device libraries'. A series near 0, where the formula cancels."""
+def _soft_cap(scores: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    """`cap * tanh(scores / cap)` without the branches of the device libraries' tanh."""
+    x = scores * (1.0 / cap)
+    tanh = 1.0 - 2.0 / (tl.exp2(x * (2.0 * LOG2_E)) + 1.0)
+    # Near 0 that formula cancels, so a series for tanh(x) / x takes over.
     square = x * x
     series = 17.0 / 315.0 - square * (62.0 / 2835.0)
-    series = x - x * square * (1.0 / 3.0 - square * (2.0 / 15.0 - square * series))
-    return tl.where(square < 0.0625, series, 1.0 - 2.0 / (tl.exp2(x * (2.0 * LOG2_E)) + 1.0))
+    series = 1.0 - square * (1.0 / 3.0 - square * (2.0 / 15.0 - square * series))
+    return tl.where(square < 0.0625, scores * series, cap * tanh)
 
 
 @triton.jit
 def scale_scores(products: tl.tensor, scoring: Scoring, C: tl.constexpr) -> tl.tensor:
     """A folded scale is left to the softmax, as its unit."""
-    if C.scoring == "softcap":
-        products = scoring.softcap * _tanh(products * (scoring.scale / scoring.softcap))
-    elif C.scoring == "scaled":
+    if C.scoring != "folded":
         products *= scoring.scale
+    if C.scoring == "softcap":
+        products = _soft_cap(products, scoring.softcap)
     return products
 
 

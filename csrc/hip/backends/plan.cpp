@@ -53,7 +53,7 @@ std::shared_ptr<const Plan> plan_for(const Gpu& gpu, const KernelSpec& spec) {
 
   // The source takes the GIL and may compile for seconds, so no lock is held. Threads that miss
   // together each load a module; the first to finish is kept and the others unload.
-  const bool logs = is_switched_on("SDPA_ROCM_LOG");
+  const bool logs = log_setting.is_on();
   KernelImage image = source(gpu.architecture, spec);
   const auto plan = std::make_shared<const Plan>(load_plan(gpu, image));
 

@@ -7,13 +7,15 @@ namespace {
 
 constexpr size_t kBiasIndex = 7;
 
-// Converts only the stored elements, so that a broadcast bias is not expanded in memory.
-at::Tensor widen(const at::Tensor& bias) {
-  at::Tensor stored = bias;
-  for (int64_t dim = 0; dim < bias.dim(); ++dim) {
-    if (bias.sym_stride(dim) == 0) stored = stored.slice(dim, 0, 1);
+// Converts only the stored elements, so that a broadcast tensor is not expanded in memory.
+at::Tensor convert(const at::Tensor& tensor, at::ScalarType type) {
+  if (tensor.scalar_type() == type) return tensor;
+  at::Tensor stored = tensor;
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    if (tensor.sym_stride(dim) == 0) stored = stored.slice(dim, 0, 1);
   }
-  return stored.to(at::kFloat).expand_symint(bias.sym_sizes());
+  return stored.is_same(tensor) ? tensor.to(type)
+                                : stored.to(type).expand_symint(tensor.sym_sizes());
 }
 
 template <c10::DeviceType device>
@@ -23,7 +25,9 @@ void cast_inputs(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto arguments = stack->end() - static_cast<ptrdiff_t>(op.schema().arguments().size());
   const at::ScalarType type = at::autocast::get_autocast_dtype(device);
   for (auto input = arguments; input != arguments + 3; ++input) {
-    *input = at::autocast::cached_cast(type, input->toTensor(), device);
+    if (at::autocast::is_eligible(input->toTensor(), device)) {
+      *input = convert(input->toTensor(), type);
+    }
   }
 
   // A 16-bit bias that the query no longer matches is exact in fp32.
@@ -31,7 +35,7 @@ void cast_inputs(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     const at::ScalarType bias_type = bias.toTensor().scalar_type();
     if ((bias_type == at::kHalf || bias_type == at::kBFloat16) &&
         bias_type != arguments[0].toTensor().scalar_type()) {
-      bias = widen(bias.toTensor());
+      bias = convert(bias.toTensor(), at::kFloat);
     }
   }
   op.callBoxed(stack);

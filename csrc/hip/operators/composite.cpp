@@ -60,11 +60,31 @@ at::Tensor with_heads(const at::Tensor& tensor, const c10::SymInt& heads) {
   return tensor.repeat_interleave_symint(heads / heads_of(tensor), -3);
 }
 
-at::Tensor mask_as_4d(const at::Tensor& mask, const Sizes& leading) {
-  const auto rank = static_cast<int64_t>(leading.size()) + 2;
-  TORCH_CHECK(mask.dim() <= rank, "sdpa_rocm: attn_mask must have at most ", rank,
-              " dimensions, like the scores, got shape ", mask.sym_sizes());
-  return rank == 4 || mask.dim() <= 2 ? mask : as_4d(mask, leading);
+Sizes broadcast(Sizes sizes, const char* name, const Sizes& other) {
+  if (other.size() > sizes.size()) sizes.insert(sizes.begin(), other.size() - sizes.size(), 1);
+  auto size = sizes.end() - other.size();
+  for (const c10::SymInt& wanted : other) {
+    TORCH_CHECK(*size == wanted || *size == 1 || wanted == 1, "sdpa_rocm: the leading sizes of ",
+                name, " must broadcast with ", c10::SymIntArrayRef(sizes), ", got ",
+                c10::SymIntArrayRef(other));
+    if (*size == 1) *size = wanted;
+    ++size;
+  }
+  return sizes;
+}
+
+OptionalTensor mask_as_4d(Optional mask, const Sizes& leading, const at::Tensor& query,
+                          const at::Tensor& key) {
+  if (!is_given(mask)) return std::nullopt;
+  TORCH_CHECK(mask->is_floating_point() || mask->scalar_type() == at::kBool,
+              "sdpa_rocm: attn_mask must be bool or floating, got ",
+              dtype_name(mask->scalar_type()));
+  Sizes scores = leading;
+  scores.append({query.sym_size(-2), key.sym_size(-2)});
+  TORCH_CHECK(at::is_expandable_to(mask->sym_sizes(), scores),
+              "sdpa_rocm: attn_mask must broadcast to the scores, ", c10::SymIntArrayRef(scores),
+              ", got shape ", mask->sym_sizes());
+  return scores.size() == 4 || mask->dim() <= 2 ? *mask : as_4d(*mask, leading);
 }
 
 at::Tensor scaled_dot_product_attention(const at::Tensor& query, const at::Tensor& key,
@@ -78,9 +98,8 @@ at::Tensor scaled_dot_product_attention(const at::Tensor& query, const at::Tenso
               "sdpa_rocm: query, key and value must have at least 2 dimensions, got shapes ",
               query.sym_sizes(), ", ", key.sym_sizes(), " and ", value.sym_sizes());
   Sizes leading = leading_sizes(query);
-  leading = at::infer_size_symdimvector(leading, ungrouped_sizes("key", key, query, enable_gqa));
-  leading =
-      at::infer_size_symdimvector(leading, ungrouped_sizes("value", value, query, enable_gqa));
+  leading = broadcast(leading, "key", ungrouped_sizes("key", key, query, enable_gqa));
+  leading = broadcast(leading, "value", ungrouped_sizes("value", value, query, enable_gqa));
 
   // K and V stay grouped if they agree, and if their last leading dimension is not the batch.
   Sizes key_leading = leading;
@@ -90,8 +109,7 @@ at::Tensor scaled_dot_product_attention(const at::Tensor& query, const at::Tenso
   at::Tensor output = std::get<0>(attention.call(
       as_4d(query, leading), as_4d(with_heads(key, key_heads), key_leading),
       as_4d(with_heads(value, key_heads), key_leading), key_lengths, query_lengths,
-      /*key_starts=*/{}, /*diagonal_offsets=*/{},
-      is_given(attn_mask) ? OptionalTensor(mask_as_4d(*attn_mask, leading)) : std::nullopt,
+      /*key_starts=*/{}, /*diagonal_offsets=*/{}, mask_as_4d(attn_mask, leading, query, key),
       is_causal, "top_left", /*window_left=*/{}, /*window_right=*/{}, scale, /*softcap=*/{},
       dropout_p, /*dropout_seed=*/{}));
   if (leading.size() == 2) return output;

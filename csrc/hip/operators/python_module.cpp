@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "backends/plan.h"
+#include "problem/settings.h"
 #include "runtime/devices.h"
 #include "selection.h"
 
@@ -34,6 +35,17 @@ void set_python_kernel_source(py::function source) {
       });
 }
 
+// An audit hook, which sees each change to os.environ as (name, value) or (name,), in bytes.
+int follow_environment(const char* event, PyObject* arguments, void*) {
+  const bool is_set = std::string_view(event) == "os.putenv";
+  if (!is_set && std::string_view(event) != "os.unsetenv") return 0;
+  const auto text = [&](int index) { return PyBytes_AsString(PyTuple_GetItem(arguments, index)); };
+  for (Setting* setting : kSettings) {
+    if (setting->name == text(0)) setting->set(is_set ? text(1) : nullptr);
+  }
+  return 0;
+}
+
 void translate_error(std::exception_ptr thrown) {
   try {
     std::rethrow_exception(thrown);
@@ -49,6 +61,7 @@ void translate_error(std::exception_ptr thrown) {
 PYBIND11_MODULE(_C, module) {
   constexpr auto kBorrowed = py::return_value_policy::reference;
   py::register_local_exception_translator(translate_error);
+  if (PySys_AddAuditHook(follow_environment, nullptr) != 0) throw py::error_already_set();
 
   py::class_<Gpu>(module, "Gpu", py::module_local())
       .def_readonly("architecture", &Gpu::architecture)

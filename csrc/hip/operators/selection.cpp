@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <utility>
 
 #include "problem/settings.h"
@@ -58,9 +59,9 @@ std::optional<Backend> exchange_forced_backend(std::optional<Backend> backend) {
 
 std::optional<Backend> forced_backend() {
   if (thread_backend) return thread_backend;
-  const std::string_view name = setting("SDPA_ROCM_BACKEND");
+  const std::string_view name = backend_setting.value();
   if (name.empty()) return std::nullopt;
-  return parse_backend(name, "SDPA_ROCM_BACKEND");
+  return parse_backend(name, backend_setting.name);
 }
 
 std::optional<std::string> architecture_refusal(const Gpu& gpu) {

@@ -38,7 +38,7 @@ void check_per_batch(const char* name, const at::Tensor& tensor, std::optional<i
               tensor.device());
 
   const bool in_gpu_memory = gpu && tensor.device() == query.device();
-  if (in_gpu_memory && !(limit && is_switched_on("SDPA_ROCM_CHECK_LENGTHS"))) return;
+  if (in_gpu_memory && !(limit && check_lengths_setting.is_on())) return;
   if (gpu && gpu->is_capturing(current_stream(query.device()))) {
     TORCH_CHECK(!in_gpu_memory, "sdpa_rocm: SDPA_ROCM_CHECK_LENGTHS=1 cannot read ", name,
                 " during graph capture; unset it");

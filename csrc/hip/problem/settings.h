@@ -1,23 +1,30 @@
+// The environment variables that the dispatcher reads on each call.
+//
+// They are copies, kept current by the Python module. A call runs without the GIL, and getenv
+// crashes if another thread adds a variable meanwhile.
 #pragma once
 
-#include <c10/util/Exception.h>
-
-#include <cstdlib>
+#include <array>
+#include <atomic>
 #include <string_view>
 
 namespace sdpa_rocm {
 
-// Settings are read at each use, so that a program can change them while it runs.
-inline std::string_view setting(const char* name) {
-  const char* value = std::getenv(name);
-  return value ? value : "";
-}
+class Setting {
+ public:
+  explicit Setting(const char* name);
 
-inline bool is_switched_on(const char* name) {
-  const std::string_view value = setting(name);
-  TORCH_CHECK(value.empty() || value == "0" || value == "1", "sdpa_rocm: ", name,
-              " must be 0 or 1, got '", value, "'");
-  return value == "1";
-}
+  void set(const char* value);  // null if unset
+  std::string_view value() const { return value_.load(); }
+  bool is_on() const;
+
+  const std::string_view name;
+
+ private:
+  std::atomic<const char*> value_;
+};
+
+extern Setting backend_setting, check_lengths_setting, log_setting;
+inline constexpr std::array kSettings{&backend_setting, &check_lengths_setting, &log_setting};
 
 }  // namespace sdpa_rocm
