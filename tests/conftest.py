@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import torch_sdpa_rocm
-from support.mock_hip import MockHip, device_of
+from support.mock_hip import MockHip, device_of, skip_unless_buildable
 from support.native import build_mock_hip
 
 pytest.register_assert_rewrite("support.checks")
@@ -99,8 +99,9 @@ def backend(request):
     backend = BACKENDS[request.param]
     with contextlib.ExitStack() as stack:
         if backend.interpreted:
-            device = device_of(request.param.removeprefix("interpreted_"))
-            stack.enter_context(request.getfixturevalue("hip").standing_in(device))
+            chip = request.param.removeprefix("interpreted_")
+            skip_unless_buildable(chip)
+            stack.enter_context(request.getfixturevalue("hip").standing_in(device_of(chip)))
         if backend.name == "reference":
             stack.enter_context(torch_sdpa_rocm.use_backend("reference"))
         stack.enter_context(torch.device(backend.device))

@@ -4,8 +4,8 @@ import itertools
 import re
 
 import pytest
-import triton
 
+from support.mock_hip import skip_unless_buildable
 from torch_sdpa_rocm.generator.compiler import run_triton, to_kernel, triton_version
 from torch_sdpa_rocm.generator.spec import BIAS_LAYOUTS, DTYPES, SCORINGS, KernelSpec
 from torch_sdpa_rocm.generator.targets import AMD_ARCHITECTURES, find_target
@@ -46,9 +46,8 @@ def pytest_generate_tests(metafunc):
 
 
 def build(architecture, spec):
+    skip_unless_buildable(architecture)
     target = find_target(architecture)
-    if triton_version() < target.oldest_triton:
-        pytest.skip(f"Triton {triton.__version__} cannot build for {architecture}")
     tiles = choose_tiles(spec, target)
     compiled = run_triton(spec, target, tiles)
     return to_kernel(compiled, spec, target, tiles), compiled.asm
@@ -66,7 +65,10 @@ def test_amd_kernel(architecture, spec):
     products = set(
         re.findall(rf"{MATRIX_INSTRUCTION[architecture]}_f32_\w+?_?(\w?f\d+)\b", assembly)
     )
-    assert products == {spec.dtype.replace("fp", "f")}
+    if (architecture, spec.dtype) == ("gfx1250", "fp32") and triton_version() < (3, 8):
+        assert products == set()  # This compiler multiplies fp32 on the vector unit there.
+    else:
+        assert products == {spec.dtype.replace("fp", "f")}
     assert kernel.shared_bytes + note("group_segment_fixed_size") <= LDS_BYTES[architecture]
     assert kernel.threads == note("max_flat_workgroup_size")
 

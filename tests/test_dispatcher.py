@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from support.checks import assert_accurate, check_call, random_inputs
-from support.mock_hip import DEVICES, architecture, device_of
+from support.mock_hip import DEVICES, architecture, device_of, skip_unless_buildable
 from support.native import compile_cpp
 from support.processes import run_python
 from torch_sdpa_rocm import attention, explain
@@ -22,6 +22,7 @@ def interpret_nothing(workgroups):
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("name", AMD_ARCHITECTURES)
 def test_each_target_runs_what_explain_names(hip, name, dim):
+    skip_unless_buildable(name)
     inputs = random_inputs(2, queries=300, dim=dim)
     with hip.standing_in(device_of(name)):
         check_call(*inputs, key_lengths=[300, 131], query_lengths=[17, 290], is_causal=True)

@@ -66,6 +66,13 @@ def _interpreting():
         stack.enter_context(
             mock.patch.multiple(builder, cast_impl=_cast, create_dot=_dot, create_fma=_fma)
         )
+        # Before Triton 3.9, a tensor could neither bound a loop nor divide a constexpr here.
+        stack.enter_context(
+            mock.patch.object(tl.tensor, "__index__", lambda t: t.handle.data.item())
+        )
+        stack.enter_context(
+            mock.patch.object(tl.constexpr, "__truediv__", lambda c, x: c.value / x)
+        )
         stack.enter_context(np.errstate(all="ignore"))
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "All-NaN slice")

@@ -11,7 +11,10 @@ import json
 import threading
 from dataclasses import dataclass
 
+import pytest
+
 from torch_sdpa_rocm._extension import native
+from torch_sdpa_rocm.generator.compiler import triton_version
 from torch_sdpa_rocm.generator.spec import KernelSpec
 from torch_sdpa_rocm.generator.store import kernel_for_dispatcher
 from torch_sdpa_rocm.generator.targets import find_target
@@ -46,6 +49,11 @@ def architecture(device):
 
 def device_of(name):
     return [architecture(device) for device in range(len(DEVICES))].index(name)
+
+
+def skip_unless_buildable(name):
+    if triton_version() < find_target(name).oldest_triton:
+        pytest.skip(f"Triton {triton_version()} cannot build for {name}")
 
 
 class MockHip:
