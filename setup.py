@@ -6,7 +6,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from setuptools import setup
+from setuptools import Extension, setup
 
 # pip's isolated build hides the installed PyTorch. Requiring torch for the build instead would
 # fetch another one, which the user does not run.
@@ -35,27 +35,29 @@ class BuildAndRecordPyTorch(BuildExtension):
         self.force = True
         self.build_temp = f"build/{python}-torch-{torch.__version__}"
         super().run()
-        extension = Path(self.get_ext_fullpath(self.extensions[0].name))
-        record = extension.with_name(f"_built_with.{python}.txt")
+        built = Path(self.get_ext_fullpath(self.extensions[0].name))
+        record = built.with_name(f"_built_with.{python}.txt")
         record.write_text(torch.__version__, encoding="utf-8")
 
 
-def files(pattern: str) -> list[str]:
-    return sorted(str(path) for path in Path("csrc").rglob(pattern))
+def extension(name: str, folder: str, *flags: str) -> Extension:
+    return CppExtension(
+        name,
+        sources=sorted(str(path) for path in Path("csrc", folder).rglob("*.cpp")),
+        depends=sorted(str(path) for path in Path("csrc").rglob("*.h")),
+        include_dirs=[os.path.abspath("csrc/hip"), os.path.abspath("csrc")],
+        libraries=["dl"],
+        # Per-operator headers keep ATen's thousands of other declarations out of each file.
+        define_macros=[("AT_PER_OPERATOR_HEADERS", None)],
+        extra_compile_args=["-std=c++20", "-g0", "-fvisibility=hidden", *flags],
+    )
 
 
 setup(
     ext_modules=[
-        CppExtension(
-            "torch_sdpa_rocm._C",
-            sources=files("*.cpp"),
-            depends=files("*.h"),
-            include_dirs=[os.path.abspath("csrc/hip")],
-            libraries=["dl"],
-            # Per-operator headers keep ATen's thousands of other declarations out of each file.
-            define_macros=[("AT_PER_OPERATOR_HEADERS", None)],
-            extra_compile_args=["-std=c++20", "-O2", "-g0", "-fvisibility=hidden"],
-        )
+        extension("torch_sdpa_rocm._C", "hip", "-O2"),
+        # The host compiler must not fuse what the emulated program rounds twice.
+        extension("torch_sdpa_rocm.testing._emulator", "emulator", "-O3", "-ffp-contract=off"),
     ],
     cmdclass={"build_ext": BuildAndRecordPyTorch},
 )

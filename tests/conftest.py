@@ -7,8 +7,12 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import torch_sdpa_rocm
-from support.mock_hip import MockHip, device_of, skip_unless_buildable
+from support.launch_check import checking_launches
+from support.mock_hip import MockHip, skip_unless_buildable
 from support.native import build_mock_hip
+from torch_sdpa_rocm.generator.targets import AMD_ARCHITECTURES
+from torch_sdpa_rocm.testing import emulate
+from torch_sdpa_rocm.testing._emulation import WAVE_ORDERS
 
 pytest.register_assert_rewrite("support.checks")
 
@@ -26,27 +30,29 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch se
 
 @dataclass(frozen=True)
 class Backend:
-    """Where a test of the suite runs. `interpreted` means the mock HIP runtime."""
+    """Where a test of the suite runs."""
 
     name: str
     device: str
-    interpreted: bool = False
+    emulated_chip: str | None = None
+    wave_order: str | None = None
 
     @property
     def is_gpu_like(self):
-        return self.interpreted or self.device == "cuda"
+        return self.emulated_chip is not None or self.device == "cuda"
 
 
 BACKENDS = {
     "cpu": Backend("cpu", "cpu"),
     "cpu_reference": Backend("reference", "cpu"),
-    "interpreted_gfx942": Backend("generated", "cpu", interpreted=True),
-    "interpreted_gfx950": Backend("generated", "cpu", interpreted=True),
-    "interpreted_gfx1250": Backend("generated", "cpu", interpreted=True),
+    **{
+        f"emulated_{chip}_{order}": Backend("generated", "cpu", chip, order)
+        for chip in AMD_ARCHITECTURES
+        for order in WAVE_ORDERS
+    },
     "gpu_generated": Backend("generated", "cuda"),
     "gpu_reference": Backend("reference", "cuda"),
 }
-ONLY_IN_FULL = {"interpreted_gfx950", "interpreted_gfx1250"}
 
 
 def pytest_addoption(parser):
@@ -55,17 +61,16 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a real GPU")
+    config.addinivalue_line("markers", "launches_nothing: every call is refused or empty")
     for name in ("SDPA_ROCM_BACKEND", "SDPA_ROCM_CHECK_LENGTHS", "SDPA_ROCM_LOG"):
         os.environ.pop(name, None)
 
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
-        full = metafunc.config.getoption("full")
         choices = [
             pytest.param(name, marks=[pytest.mark.gpu] if backend.device == "cuda" else [])
             for name, backend in BACKENDS.items()
-            if full or name not in ONLY_IN_FULL
         ]
         metafunc.parametrize("backend", choices, indirect=True)
 
@@ -98,10 +103,11 @@ def backend(request):
     """Makes tensors on the backend's device by default, and sends calls to the backend."""
     backend = BACKENDS[request.param]
     with contextlib.ExitStack() as stack:
-        if backend.interpreted:
-            chip = request.param.removeprefix("interpreted_")
+        if chip := backend.emulated_chip:
             skip_unless_buildable(chip)
-            stack.enter_context(request.getfixturevalue("hip").standing_in(device_of(chip)))
+            emulation = stack.enter_context(emulate(chip, wave_order=backend.wave_order))
+            is_idle = request.node.get_closest_marker("launches_nothing") is not None
+            stack.enter_context(checking_launches(emulation, is_idle))
         if backend.name == "reference":
             stack.enter_context(torch_sdpa_rocm.use_backend("reference"))
         stack.enter_context(torch.device(backend.device))

@@ -10,6 +10,7 @@ from torch_sdpa_rocm.generator.compiler import run_triton, to_kernel, triton_ver
 from torch_sdpa_rocm.generator.spec import BIAS_LAYOUTS, DTYPES, SCORINGS, KernelSpec
 from torch_sdpa_rocm.generator.targets import AMD_ARCHITECTURES, find_target
 from torch_sdpa_rocm.generator.tile_table import choose_tiles
+from torch_sdpa_rocm.testing._audit import audit_kernel
 
 MATRIX_INSTRUCTION = {"gfx942": "v_mfma", "gfx950": "v_mfma", "gfx1250": "v_wmma"}
 LDS_BYTES = {"gfx942": 64 << 10, "gfx950": 160 << 10, "gfx1250": 320 << 10}
@@ -62,9 +63,17 @@ def test_amd_kernel(architecture, spec):
         return int(re.search(rf"\.{name}: +(\d+)", assembly)[1])
 
     assert kernel.code[:4] == b"\x7fELF" and kernel.code[48] == ELF_MACHINE[architecture]
-    products = set(
-        re.findall(rf"{MATRIX_INSTRUCTION[architecture]}_f32_\w+?_?(\w?f\d+)\b", assembly)
+    audit = audit_kernel(kernel)
+    assert audit["problems"] == []
+    assert audit["vector_registers"] == note("vgpr_count")
+    assert audit["vector_spills"] == note("vgpr_spill_count")
+    assert audit["scalar_spills"] == note("sgpr_spill_count")
+    # The compiler's figure leaves out the LDS, which is allotted at launch.
+    assert 0 < audit["waves_per_simd"] <= int(re.search(r"Occupancy: (\d+)", assembly)[1])
+    assert all(
+        name.startswith(MATRIX_INSTRUCTION[architecture]) for name in audit["matrix_instructions"]
     )
+    products = {name.rpartition("_")[2] for name in audit["matrix_instructions"]}
     if (architecture, spec.dtype) == ("gfx1250", "fp32") and triton_version() < (3, 8):
         assert products == set()  # This compiler multiplies fp32 on the vector unit there.
     else:
@@ -96,6 +105,6 @@ def test_nvidia_kernel(architecture, shared_kib, instruction, spec):
     assert kernel.shared_bytes <= shared_kib << 10
     assert (instruction in stages["ptx"]) == (spec.dtype != "fp32")
     assert "tf32" not in stages["ptx"]
-    assert len(re.findall(r"\.param .* attention_forward_param_", stages["ptx"])) == len(
+    assert len(re.findall(rf"\.param .* {spec.name}_param_", stages["ptx"])) == len(
         kernel.parameters
     )

@@ -15,10 +15,6 @@ from torch_sdpa_rocm._extension import native
 from torch_sdpa_rocm.generator.targets import AMD_ARCHITECTURES
 
 
-def interpret_nothing(workgroups):
-    return []
-
-
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("name", AMD_ARCHITECTURES)
 def test_each_target_runs_what_explain_names(hip, name, dim):
@@ -42,7 +38,7 @@ def test_another_device_is_current_only_during_the_call(hip):
 
 
 def test_changing_shapes_share_one_plan(hip):
-    hip.chosen_workgroups = interpret_nothing
+    hip.most_workgroups = 0
     with hip.standing_in():
         for step in range(1, 51):
             inputs = random_inputs(step % 3 + 1, step % 4 + 1, queries=step % 5 + 1, keys=step)
@@ -79,9 +75,17 @@ def test_usual_layouts_are_used_in_place(hip, layout, dim):
     assert [launch.arguments[name] for name in names] == pointers
 
 
+@pytest.mark.parametrize(("offset", "gap"), [(1, 8), (0, 1), (4, 4), (8, 8)])
+def test_alignment_promises_are_kept(hip, offset, gap):
+    """The mock checks them, since a GPU that forgives a misaligned access would not tell."""
+    *inputs, bias = torch.randn(4, 2, 2, 64, 64 + gap).bfloat16()[..., offset : offset + 64]
+    with hip.standing_in():
+        check_call(*inputs, bias=bias)
+
+
 def test_a_batch_past_the_grid_limit_takes_several_launches(hip):
     query, key, value = random_inputs(400_000, 3, queries=1, keys=1, dim=1)
-    hip.chosen_workgroups = lambda count: [*range(8), *range(count - 8, count)]
+    hip.most_workgroups = 8
     output = torch.zeros_like(value)
     with hip.standing_in():
         torch.ops.sdpa_rocm.attention.out(
@@ -89,13 +93,13 @@ def test_a_batch_past_the_grid_limit_takes_several_launches(hip):
         )
     first, second = (launch.workgroups for launch in hip.launches)
     assert first + second == 1_200_000
-    written = [*range(8), *range(first - 8, first + 8), *range(1_199_992, 1_200_000)]
+    written = [*range(8), *range(first, first + 8)]
     assert output.flatten().nonzero().flatten().tolist() == written
     assert torch.equal(output.flatten()[written], value.flatten()[written])
 
 
 def test_threads_that_miss_together_keep_one_module(hip):
-    hip.chosen_workgroups = interpret_nothing
+    hip.most_workgroups = 0
     all_missed = threading.Barrier(4, timeout=120)
 
     def find_kernel(*request):

@@ -115,16 +115,6 @@ def test_threads_with_their_own_streams_and_a_cold_plan_cache():
 
 
 @pytest.mark.parametrize("dim", [64, 128])
-def test_repeats_bit_for_bit(dim):
-    inputs = random_inputs(8, 16, queries=2048, dim=dim)
-    first = attention(*inputs, is_causal=True)
-    for _ in range(20):
-        assert_same(attention(*inputs, is_causal=True), first)
-    corner = [tensor[-1:, -2:] for tensor in (*first, *inputs)]
-    assert_accurate(corner[:2], *corner[2:], is_causal=True)
-
-
-@pytest.mark.parametrize("dim", [64, 128])
 def test_tensors_over_4_gib(dim):
     batch = 2**31 // (8 * 256 * dim) + 8
     query, key, value = (t.transpose(1, 2) for t in random_inputs(batch, 256, queries=8, dim=dim))

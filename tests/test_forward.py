@@ -80,7 +80,14 @@ def test_elements_without_keys(backend):
     assert (output[1:] == 0).all() and logsumexp[1:].isneginf().all()
 
 
-@pytest.mark.parametrize("empty", ["batch", "heads", "queries", "keys", "value_dim"])
+@pytest.mark.parametrize(
+    "empty",
+    [
+        pytest.param(size, marks=pytest.mark.launches_nothing)
+        for size in ("batch", "heads", "queries")
+    ]
+    + ["keys", "value_dim"],
+)
 def test_size_zero(backend, empty):
     sizes = {"batch": 2, "heads": 2, "queries": 3, "keys": 5, "value_dim": 64, empty: 0}
     inputs = random_inputs(**sizes)
@@ -130,6 +137,7 @@ def test_dtypes_and_head_dims(backend, dtype, dim, value_dim):
     check_call(*inputs, key_lengths=[150, 77], query_lengths=[41, 70], **BOTTOM_RIGHT)
 
 
+@pytest.mark.launches_nothing
 def test_float64_is_refused_on_gpus(backend):
     inputs = random_inputs(queries=140, dtype=torch.float64)
     if backend.is_gpu_like:
@@ -218,6 +226,17 @@ def test_fp32_products_ignore_the_matmul_setting(backend):
     finally:
         torch.set_float32_matmul_precision("highest")
     assert_accurate(results, *inputs)
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_repeats_bit_for_bit(backend, dim):
+    *sizes, repeats = (8, 16, 2048, 20) if backend.device == "cuda" else (2, 2, 300, 2)
+    inputs = random_inputs(*sizes, dim=dim)
+    first = attention(*inputs, is_causal=True)
+    for _ in range(repeats):
+        assert_same(attention(*inputs, is_causal=True), first)
+    corner = [tensor[-1:, -2:] for tensor in (*first, *inputs)]
+    assert_accurate(corner[:2], *corner[2:], is_causal=True)
 
 
 @st.composite

@@ -17,6 +17,7 @@ PYTHON_LAYERS = [
     "_extension",
     "ops",
     "_backends",
+    "testing",
     "__init__",
     "_commands",
     "__main__",
@@ -59,6 +60,14 @@ def test_cpp_includes(layer):
         for folder in re.findall(r'#include "(.*)/', source):
             assert folder in CPP_LAYERS[: CPP_LAYERS.index(layer)], path
         assert "pybind11" not in source or path.name == "python_module.cpp", path
+
+
+def test_nothing_depends_on_the_emulator():
+    for path in (ROOT / "csrc").rglob("*.*"):
+        included = re.findall(r'#include "(\w+)/', path.read_text())
+        assert "emulator" not in included, path
+        if path.is_relative_to(ROOT / "csrc/emulator"):
+            assert set(included) <= {"code_object", "runtime", "instructions"}, path
 
 
 def test_import_starts_no_gpu_runtime_and_loads_no_compiler():

@@ -61,6 +61,8 @@ def test_installed_package_runs_a_padded_batch(project, tmp_path, source):
     arguments = "--arch", "gfx942", "--dtype", "bf16", "--head-dim", "64", "--output", tmp_path
     bundle = run("-m", "torch_sdpa_rocm", "precompile", *arguments, root=site)
     assert "Built 1 kernel." in bundle.stdout, bundle.stderr
+    emulated = run(ROOT / "examples/emulated_chip.py", "gfx950", root=site)
+    assert emulated.returncode == 0 and "gfx950" in emulated.stdout, emulated.stderr
 
 
 def test_import_names_a_missing_or_mismatched_build(project):

@@ -1,5 +1,6 @@
 """The suite must notice a broken kernel. Each fault is planted in a copy of the project."""
 
+import re
 import shutil
 
 import pytest
@@ -24,7 +25,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize(
-    "where", ["interpreted_gfx942", pytest.param("gpu_generated", marks=pytest.mark.gpu)]
+    "where", ["emulated_gfx942_lockstep", pytest.param("gpu_generated", marks=pytest.mark.gpu)]
 )
 def test_suite_fails_on(tmp_path, where, fault):
     for folder in ("torch_sdpa_rocm", "tests"):
@@ -41,5 +42,8 @@ def test_suite_fails_on(tmp_path, where, fault):
     arguments = ["-m", "pytest", "tests/test_forward.py", "-k", where, "-x", "-q", "--tb=line"]
     result = run(*arguments, root=tmp_path, SDPA_ROCM_CACHE_DIR=tmp_path, SDPA_ROCM_BUNDLE_DIR="")
     assert result.returncode == pytest.ExitCode.TESTS_FAILED, result.stdout + result.stderr
-    # A wrong result, and not a kernel that no longer builds.
-    assert "checks.py" in result.stdout and "assert" in result.stdout, result.stdout
+    # A wrong result or a stray access, and not a kernel that no longer builds.
+    assert re.search(
+        r"checks.py:\d+: .*(assert|outside the launch's)|ops.py:\d+: .*outside the launch's",
+        result.stdout,
+    ), result.stdout

@@ -1,7 +1,5 @@
 """The kernel visits only tiles that hold a visible key, and masks only the edge ones."""
 
-from unittest import mock
-
 import pytest
 
 from support.checks import random_inputs, with_tensors
@@ -9,30 +7,47 @@ from torch_sdpa_rocm import attention
 from torch_sdpa_rocm.generator.spec import KernelSpec
 from torch_sdpa_rocm.generator.targets import find_target
 from torch_sdpa_rocm.generator.tile_table import choose_tiles
-from torch_sdpa_rocm.kernels import forward
+from torch_sdpa_rocm.testing import emulate
+
+# Two products of 128 x 64 x 64 multiplications each, in instructions of 32 x 32 x 8.
+MATRIX_INSTRUCTIONS_PER_TILE = 128
+
+
+def executed(queries, keys, **options):
+    tiles = choose_tiles(KernelSpec("bf16", 64, 64), find_target("gfx942"))
+    assert (tiles.rows, tiles.keys) == (128, 64)
+    with emulate("gfx942") as emulation:
+        attention(*random_inputs(queries=queries, keys=keys), **with_tensors(options))
+    (launch,) = emulation._session.launches
+    assert launch.kernel == "forward_bf16_d64"
+    return launch
 
 
 @pytest.mark.parametrize(
-    ("options", "visited", "masked"),
+    ("options", "visited"),
     [
-        ({}, 4 * 8, 0),
-        ({"key_lengths": [65], "query_lengths": [129]}, 2 * 2, 2),
-        ({"key_starts": [383]}, 4 * 3, 4),
-        ({"key_lengths": [0]}, 0, 0),
-        ({"is_causal": True}, 2 + 4 + 6 + 8, 4 * 2),
-        ({"is_causal": True, "window_left": 10}, 2 + 3 * 3, 2 + 3 * 3),
+        ({}, 4 * 8),
+        ({"key_lengths": [65], "query_lengths": [129]}, 2 * 2),
+        ({"key_starts": [383]}, 4 * 3),
+        ({"key_lengths": [0]}, 0),
+        ({"is_causal": True}, 2 + 4 + 6 + 8),
+        ({"is_causal": True, "window_left": 10}, 2 + 3 * 3),
     ],
     ids=str,
 )
-def test_tiles_visited_and_masked(hip, options, visited, masked):
-    tiles = choose_tiles(KernelSpec("bf16", 64, 64), find_target("gfx942"))
-    assert (tiles.rows, tiles.keys) == (128, 64)
-    inputs = random_inputs(queries=512)
-    with hip.standing_in():
-        attention(*inputs, **with_tensors(options))  # Compiles before the sources are patched.
-        with (
-            mock.patch.object(forward, "add_values", side_effect=forward.add_values) as visits,
-            mock.patch.object(forward, "mask_scores", side_effect=forward.mask_scores) as masks,
-        ):
-            attention(*inputs, **with_tensors(options))
-    assert (visits.call_count, masks.call_count) == (visited, masked)
+def test_tiles_visited(options, visited):
+    launch = executed(512, 512, **options)
+    assert launch.matrix_instructions == visited * MATRIX_INSTRUCTIONS_PER_TILE
+
+
+@pytest.mark.parametrize(
+    "options", [{"key_starts": [3]}, {"is_causal": True, "alignment": "bottom_right"}], ids=str
+)
+def test_only_edge_tiles_pay_for_the_mask(options):
+    def cost_of_more_keys(count, **options):
+        return (
+            executed(128, 512 + count, **options).instructions
+            - executed(128, 512, **options).instructions
+        )
+
+    assert cost_of_more_keys(64, **options) == cost_of_more_keys(64) < cost_of_more_keys(63)

@@ -3,9 +3,16 @@
 Importing the package registers `torch.ops.sdpa_rocm`. It starts no GPU runtime.
 """
 
-from . import reference
+from . import reference, testing
 from ._backends import explain, use_backend
 from .ops import attention, scaled_dot_product_attention
 
 __version__ = "0.1.0"
-__all__ = ["attention", "explain", "reference", "scaled_dot_product_attention", "use_backend"]
+__all__ = [
+    "attention",
+    "explain",
+    "reference",
+    "scaled_dot_product_attention",
+    "testing",
+    "use_backend",
+]

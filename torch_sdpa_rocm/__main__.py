@@ -4,9 +4,9 @@ import argparse
 import json
 import sys
 
-from ._commands import info, precompile
+from ._commands import audit, info, precompile
 
-COMMANDS = {"info": info, "precompile": precompile}
+COMMANDS = {"info": info, "precompile": precompile, "audit": audit}
 
 
 def main() -> int:

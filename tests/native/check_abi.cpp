@@ -1,5 +1,6 @@
 // Compiles only if our declarations of HIP and the CUDA driver agree with the vendors' headers.
 #include <cstddef>
+#include <string_view>
 #include <type_traits>
 
 #include "runtime/cuda_api.h"
@@ -34,6 +35,16 @@ struct Plain<Result(Parameters...)> {
 namespace ours = sdpa_rocm::hip;
 SDPA_ROCM_HIP_FUNCTIONS(CHECK_FUNCTION)
 static_assert(ours::kSuccess == hipSuccess);
+static_assert(ours::kInvalidDevice == hipErrorInvalidDevice);
+static_assert(ours::kInvalidImage == hipErrorInvalidImage);
+static_assert(ours::kNotFound == hipErrorNotFound);
+static_assert(ours::kLaunchFailure == hipErrorLaunchFailure);
+// HIP defines these as ((void*)0x01) and so on, which no constant expression may evaluate.
+#define TEXT(tokens) std::string_view(#tokens)
+#define LAST_DIGIT(pointer) (TEXT(pointer)[TEXT(pointer).size() - 2] - '0')
+static_assert(ours::kLaunchBufferPointer == LAST_DIGIT(HIP_LAUNCH_PARAM_BUFFER_POINTER));
+static_assert(ours::kLaunchBufferSize == LAST_DIGIT(HIP_LAUNCH_PARAM_BUFFER_SIZE));
+static_assert(ours::kLaunchEnd == LAST_DIGIT(HIP_LAUNCH_PARAM_END));
 static_assert(ours::kCaptureStatusNone == hipStreamCaptureStatusNone);
 static_assert(sizeof(ours::DeviceProperties) == sizeof(hipDeviceProp_tR0600));
 static_assert(alignof(ours::DeviceProperties) == alignof(hipDeviceProp_tR0600));

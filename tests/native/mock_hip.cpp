@@ -18,10 +18,14 @@ hipError_t forward(const char* function, Arguments... arguments) {
 }  // namespace
 
 extern "C" void set_handler(Handler function) { handler = function; }
+extern "C" void sdpa_rocm_declare_tensors(const void* tensors, size_t count) {
+  forward(__func__, tensors, count);
+}
 
 const char* hipGetErrorName(hipError_t error) {
   return error == hipErrorInvalidValue ? "hipErrorInvalidValue" : "hipErrorUnknown";
 }
+const char* hipGetErrorString(hipError_t) { return "as the mock was told to"; }
 hipError_t hipGetLastError() { return forward(__func__); }
 hipError_t hipGetDevice(int* device) { return forward(__func__, device); }
 hipError_t hipSetDevice(int device) { return forward(__func__, device); }

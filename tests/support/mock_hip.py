@@ -1,6 +1,6 @@
 """A HIP runtime with no GPU behind it. The real dispatcher loads real code objects into it.
 
-It keeps books on modules and devices, and runs launches on Triton's interpreter.
+It keeps books on modules and devices, and passes launches on to the emulator.
 """
 
 import collections
@@ -14,13 +14,13 @@ from dataclasses import dataclass
 import pytest
 
 from torch_sdpa_rocm._extension import native
-from torch_sdpa_rocm.generator.compiler import triton_version
+from torch_sdpa_rocm.generator.compiler import alignment_promises, signature, triton_version
 from torch_sdpa_rocm.generator.spec import KernelSpec
 from torch_sdpa_rocm.generator.store import kernel_for_dispatcher
 from torch_sdpa_rocm.generator.targets import find_target
-from torch_sdpa_rocm.generator.tile_table import choose_tiles
+from torch_sdpa_rocm.testing import emulate
 
-from . import interpreter
+from . import raw_launch
 
 DEVICES = [
     "gfx942:sramecc+:xnack-",
@@ -56,6 +56,13 @@ def skip_unless_buildable(name):
         pytest.skip(f"Triton {triton_version()} cannot build for {name}")
 
 
+def check_alignment_promises(spec, values):
+    records = list(signature(spec).items())
+    for (record, field), [[_, multiple]] in alignment_promises(spec).items():
+        name, types = records[record]
+        assert values[f"{name}.{types._fields[field]}"] % multiple == 0
+
+
 class MockHip:
     def __init__(self, library):
         self.library = str(library)
@@ -73,7 +80,7 @@ class MockHip:
         self.launches = []
         self.failing = set()
         self.capturing = False
-        self.chosen_workgroups = range  # of a launch, to interpret
+        self.most_workgroups = 2**32  # of a launch, to execute
         self.faults = []
 
     @contextlib.contextmanager
@@ -107,6 +114,11 @@ class MockHip:
             self.faults.append(fault)
             return INVALID_VALUE
         return 0
+
+    def sdpa_rocm_declare_tensors(self, tensors, count):
+        raw_launch.runtime.sdpa_rocm_declare_tensors(
+            ctypes.c_void_p(tensors), ctypes.c_size_t(count)
+        )
 
     def hipGetLastError(self):
         pass
@@ -158,7 +170,9 @@ class MockHip:
             for (name, size), address in zip(kernel.parameters, addresses, strict=True)
         }
         self.launches.append(Launch(kernel.name, self.current_device, workgroups, values))
-        arguments = interpreter.read_arguments(spec, addresses)
-        if chosen := self.chosen_workgroups(workgroups):
-            tiles = choose_tiles(spec, find_target(kernel.architecture))
-            interpreter.run(spec, tiles, arguments, chosen)
+        check_alignment_promises(spec, values)
+        if count := min(workgroups, self.most_workgroups):
+            chip = kernel.architecture
+            with emulate(chip), raw_launch.loaded(chip, kernel.code, kernel.symbol) as function:
+                shape = count, 1, 1, threads, 1, 1, shared_bytes
+                raw_launch.call("hipModuleLaunchKernel", function, *shape, None, addresses, None)

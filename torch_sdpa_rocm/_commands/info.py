@@ -13,6 +13,7 @@ from .. import __version__
 from .._extension import native
 from ..generator.kernel import UnusableKernelFile, read_kernel
 from ..generator.store import bundle_directory, cache_directory, has_triton, stale_caches
+from ..testing._disassembler import find_disassembler
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +26,13 @@ def _triton_version() -> str | None:
     import triton
 
     return str(triton.__version__)
+
+
+def _disassembler() -> str | None:
+    try:
+        return str(find_disassembler())
+    except RuntimeError:
+        return None
 
 
 def _gpu(index: int) -> dict[str, Any]:
@@ -69,6 +77,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         "torch": str(torch.__version__),
         "torch_build": f"ROCm {rocm}" if rocm else f"CUDA {cuda}" if cuda else "CPU",
         "triton": _triton_version(),
+        "disassembler": _disassembler(),
         "gpus": gpus,
         "cache": str(cache_directory()),
         "stale_caches": [str(path) for path in stale_caches()],
@@ -86,6 +95,7 @@ def describe(report: dict[str, Any]) -> str:
         ("Python", report["python"]),
         ("PyTorch", f"{report['torch']} ({report['torch_build']} build)"),
         ("Triton", report["triton"] or "not installed"),
+        ("Disassembler", report["disassembler"] or "none; the emulator and audit need LLVM 22"),
     ]
     rows += [
         (f"GPU {gpu['index']}", f"{gpu['name']} ({gpu['architecture']})") for gpu in report["gpus"]

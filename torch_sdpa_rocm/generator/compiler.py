@@ -9,7 +9,7 @@ from typing import Any, get_type_hints
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, CompiledKernel
+from triton.compiler import ASTSource, CompiledKernel, make_backend
 
 from ..kernels.arguments import Bias, Constants, Rows
 from ..kernels.forward import attention_forward
@@ -17,6 +17,7 @@ from .kernel import Kernel, source_digest
 from .spec import ELEMENT_BYTES, KernelSpec
 from .targets import Target
 from .tile_table import Tiles
+from .wmma_spacing import with_wmma_spacing
 
 VECTOR_BYTES = 16
 NVIDIA_REGISTERS_PER_LANE = 512
@@ -53,6 +54,7 @@ def constants(spec: KernelSpec, tiles: Tiles) -> Constants:
     )
     bias_in_vectors = spec.bias_layout == "aligned"
     return Constants(
+        name=spec.name,
         head_dim=spec.head_dim,
         value_dim=spec.value_dim,
         scoring=spec.scoring,
@@ -146,6 +148,23 @@ def run_triton(spec: KernelSpec, target: Target, tiles: Tiles) -> CompiledKernel
             ) from error
 
 
+def has_inline_assembly(compiled: CompiledKernel) -> bool:
+    """The code object no longer shows it, so it is noted from the compiler's own stages."""
+    return (
+        re.search(r'\b(call|invoke|module)\b[^"\n]* asm [a-z ]*"', compiled.asm["llir"]) is not None
+    )
+
+
+def code_object(compiled: CompiledKernel) -> bytes:
+    assembly = compiled.asm.get("amdgcn", "")
+    spaced = with_wmma_spacing(assembly)
+    if spaced == assembly:
+        return bytes(compiled.kernel)
+    with _compiling:
+        backend = make_backend(compiled.metadata.target)
+        return bytes(backend.make_hsaco(spaced, {}, compiled.metadata))
+
+
 def to_kernel(compiled: CompiledKernel, spec: KernelSpec, target: Target, tiles: Tiles) -> Kernel:
     metadata = compiled.metadata
     if metadata.shared > target.shared_bytes:
@@ -168,5 +187,6 @@ def to_kernel(compiled: CompiledKernel, spec: KernelSpec, target: Target, tiles:
         shared_bytes=metadata.shared,
         # Older AMD backends have no scratch memory, and no such field.
         scratch_bytes=getattr(metadata, "global_scratch_size", None) or 0,
-        code=compiled.kernel,
+        has_inline_assembly=has_inline_assembly(compiled),
+        code=code_object(compiled),
     )

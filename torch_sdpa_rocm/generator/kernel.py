@@ -25,6 +25,7 @@ class Kernel:
     threads: int
     shared_bytes: int
     scratch_bytes: int  # of global memory, per workgroup
+    has_inline_assembly: bool
     code: bytes = dataclasses.field(repr=False)
 
 

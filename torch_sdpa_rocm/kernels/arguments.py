@@ -76,6 +76,7 @@ class Slice(NamedTuple):
 class Constants:
     """The compile-time arguments. The generator derives them from a spec and its tiles."""
 
+    name: str  # becomes the symbol, so that profilers tell the variants apart
     head_dim: int
     value_dim: int
     scoring: str

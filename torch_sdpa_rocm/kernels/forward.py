@@ -87,7 +87,7 @@ def _store_results(
     tl.store(logsumexps + rows, logsumexp, mask=rows < outputs.rows)
 
 
-@triton.jit
+@triton.jit(repr=lambda specialization: specialization.constants["C"].name)
 def attention_forward(
     query: Rows,
     key: Rows,

@@ -59,8 +59,16 @@ ForwardArguments::PerBatch per_batch_argument(const at::Tensor& tensor) {
   return {tensor.const_data_ptr(), static_cast<int32_t>(used_stride(tensor, 0)) * words, words};
 }
 
+LaunchTensor touched(const char* name, const at::Tensor& tensor, bool is_written = false) {
+  if (!tensor.defined()) return {name};
+  return {name,         tensor.const_data_ptr(), tensor.element_size(),
+          tensor.dim(), tensor.sizes().data(),   tensor.strides().data(),
+          is_written};
+}
+
 // Launches as many grids as it takes, each over a run of whole heads.
-void launch(const Problem& problem, const Plan& plan, ForwardArguments arguments) {
+void launch(const Problem& problem, const Plan& plan, ForwardArguments arguments,
+            c10::SmallVector<LaunchTensor, 12> tensors) {
   const auto& [tile_rows, threads, shared_bytes, scratch_bytes] = plan.shape;
   const int64_t tiles = (problem.queries + tile_rows - 1) / tile_rows;
   const int64_t pairs = problem.batch * problem.heads;
@@ -71,6 +79,7 @@ void launch(const Problem& problem, const Plan& plan, ForwardArguments arguments
     scratch = at::empty({pairs_per_launch * tiles * scratch_bytes},
                         problem.query.options().dtype(at::kByte));
     arguments.global_scratch = scratch.mutable_data_ptr();
+    tensors.push_back(touched("the workspace", scratch, true));
   }
   c10::SmallVector<void*, 64> pointers;
   for (const size_t offset : plan.argument_offsets) {
@@ -83,7 +92,7 @@ void launch(const Problem& problem, const Plan& plan, ForwardArguments arguments
     arguments.work = {first / problem.heads, static_cast<int32_t>(first % problem.heads),
                       static_cast<int32_t>(count)};
     problem.gpu->launch({plan.function, static_cast<uint32_t>(count * tiles), threads, shared_bytes,
-                         stream, pointers.data()});
+                         stream, pointers.data(), tensors});
   }
 }
 
@@ -134,7 +143,12 @@ void run_generated(const Problem& problem, const Results& results) {
              .shape = {static_cast<int32_t>(problem.heads),
                        static_cast<int32_t>(problem.heads / problem.key_heads),
                        static_cast<int32_t>(problem.queries), static_cast<int32_t>(problem.keys)},
-         });
+         },
+         {touched("query", query), touched("key", key), touched("value", value),
+          touched("output", output, true), touched("logsumexp", logsumexp, true),
+          touched("bias", problem.bias), touched("key_lengths", key_lengths),
+          touched("query_lengths", query_lengths), touched("key_starts", key_starts),
+          touched("diagonal_offsets", diagonal_offsets)});
 
   if (has_values && !output.is_same(results.output)) results.output.copy_(output);
   if (!logsumexp.is_same(results.logsumexp)) results.logsumexp.copy_(logsumexp);

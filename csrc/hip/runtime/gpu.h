@@ -4,7 +4,10 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
+
+#include "launch_tensor.h"
 
 namespace sdpa_rocm {
 
@@ -16,7 +19,8 @@ struct Launch {
   uint32_t threads;
   uint32_t shared_bytes;
   void* stream;
-  void** arguments;  // one pointer per kernel parameter
+  void** arguments;                       // one pointer per kernel parameter
+  std::span<const LaunchTensor> tensors;  // all that the kernel may touch
 };
 
 class Gpu {

@@ -11,6 +11,7 @@ struct ihipStream_t;
 
 #define SDPA_ROCM_HIP_FUNCTIONS(X)                                                          \
   X(hipGetErrorName, const char*(int))                                                      \
+  X(hipGetErrorString, const char*(int))                                                    \
   X(hipGetLastError, int())                                                                 \
   X(hipGetDevice, int(int*))                                                                \
   X(hipSetDevice, int(int))                                                                 \
@@ -25,7 +26,16 @@ struct ihipStream_t;
 namespace sdpa_rocm::hip {
 
 inline constexpr int kSuccess = 0;
+inline constexpr int kInvalidDevice = 101;
+inline constexpr int kInvalidImage = 200;
+inline constexpr int kNotFound = 500;
+inline constexpr int kLaunchFailure = 719;
 inline constexpr int kCaptureStatusNone = 0;
+
+// The marks in a launch's `extra`, which passes the arguments as one buffer.
+inline constexpr size_t kLaunchBufferPointer = 1;
+inline constexpr size_t kLaunchBufferSize = 2;
+inline constexpr size_t kLaunchEnd = 3;
 
 // The R0600 suffix freezes this layout.
 struct alignas(8) DeviceProperties {

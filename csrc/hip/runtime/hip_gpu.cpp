@@ -10,11 +10,15 @@ namespace {
 struct HipApi {
   void* library;
   SDPA_ROCM_HIP_FUNCTIONS(SDPA_ROCM_BIND_SYMBOL)
+  // Only a stand-in for HIP has this.
+  DeclareTensors* declare_tensors =
+      reinterpret_cast<DeclareTensors*>(dlsym(library, "sdpa_rocm_declare_tensors"));
 
   void check(int status, const char* function) const {
     if (status == hip::kSuccess) return;
     hipGetLastError();  // Left set, the error would be blamed on PyTorch's next launch.
-    TORCH_CHECK(false, "sdpa_rocm: ", function, " failed with ", hipGetErrorName(status));
+    TORCH_CHECK(false, "sdpa_rocm: ", function, " failed with ", hipGetErrorName(status), ": ",
+                hipGetErrorString(status));
   }
 };
 
@@ -72,6 +76,7 @@ class HipGpu final : public Gpu {
 
   void launch(const Launch& launch) const override {
     const CurrentDevice current(api_, index);
+    if (api_.declare_tensors) api_.declare_tensors(launch.tensors.data(), launch.tensors.size());
     SDPA_ROCM_CALL(api_, hipModuleLaunchKernel, static_cast<ihipModuleSymbol_t*>(launch.function),
                    launch.workgroups, 1, 1, launch.threads, 1, 1, launch.shared_bytes,
                    static_cast<ihipStream_t*>(launch.stream), launch.arguments, nullptr);

@@ -1,0 +1,40 @@
+// Vector comparisons, which give a bit per lane.
+#include <functional>
+
+#include "lanewise.h"
+
+namespace sdpa_rocm::emulator {
+namespace {
+
+template <typename T, typename Predicate>
+void add_predicate(Table& table, const std::string& name) {
+  table.add("v_cmp_" + name, lanewise([](T a, T b) -> bool { return Predicate{}(a, b); }));
+  if constexpr (sizeof(T) == 4 && std::is_integral_v<T>) {
+    table.add("v_cmpx_" + name, lanewise([](T a, T b) { return StaysActive{Predicate{}(a, b)}; }));
+  }
+}
+
+template <typename T>
+void add_type(Table& table, const std::string& type) {
+  add_predicate<T, std::equal_to<T>>(table, "eq_" + type);
+  add_predicate<T, std::not_equal_to<T>>(table, (std::is_integral_v<T> ? "ne_" : "neq_") + type);
+  add_predicate<T, std::less<T>>(table, "lt_" + type);
+  add_predicate<T, std::less_equal<T>>(table, "le_" + type);
+  add_predicate<T, std::greater<T>>(table, "gt_" + type);
+  add_predicate<T, std::greater_equal<T>>(table, "ge_" + type);
+}
+
+}  // namespace
+
+void add_comparisons(Table& table) {
+  add_type<u16>(table, "u16");
+  add_type<u32>(table, "u32");
+  add_type<i32>(table, "i32");
+  add_type<u64>(table, "u64");
+  add_type<i64>(table, "i64");
+  add_type<float>(table, "f32");
+  table.add("v_cmp_u_f32", lanewise([](float a, float b) { return std::isunordered(a, b); }));
+  table.add("v_cmp_o_f32", lanewise([](float a, float b) { return !std::isunordered(a, b); }));
+}
+
+}  // namespace sdpa_rocm::emulator

@@ -1,0 +1,70 @@
+// Instructions on pairs of fp32 values.
+#include "lanewise.h"
+
+namespace sdpa_rocm::emulator {
+namespace {
+
+// Word `word` of a pair. gfx1250 reads 32 bits of a scalar operand, and uses them for both.
+Lanes word_of(Wave& wave, const Operand& pair, int word) {
+  if (pair.kind == Operand::Kind::Vector) return wave.source(pair, word, wave.exec());
+  Lanes values;
+  if (word == 0 || !wave.chip.is_gfx9) {
+    values.fill(wave.scalar(pair));
+  } else {
+    values.fill(pair.kind == Operand::Kind::Real ? 0 : wave.scalar64(pair) >> 32);
+  }
+  return values;
+}
+
+void write_pair(Wave& wave, const Operand& pair, const std::array<Lanes, 2>& values) {
+  Operand single = pair;
+  for (const Lanes& words : values) {
+    wave.write(single, words, wave.exec());
+    ++single.first;
+  }
+}
+
+template <int kSources, typename Function>
+void run_packed(Wave& wave, const Instruction& instruction) {
+  const Modifiers& modifiers = instruction.modifiers;
+  std::array<Lanes, 2> results;
+  for (int half = 0; half < 2; ++half) {
+    const u32 picks = half ? modifiers.op_sel_hi.value_or(7) : modifiers.op_sel;
+    const u32 negated = half ? modifiers.neg_hi : modifiers.neg_lo;
+    std::array<Lanes, kSources> sources;
+    for (int i = 0; i < kSources; ++i) {
+      sources[i] = word_of(wave, instruction[i + 1], picks >> i & 1);
+      for (u32& word : sources[i]) word ^= (negated >> i & 1) << 31;
+      flush_if_asked(wave, sources[i]);
+    }
+    for (int lane = 0; lane < wave.lanes; ++lane) {
+      results[half][lane] = bits_of(Function{}(
+          float_of(sources[0][lane]), float_of(sources[1][lane]), float_of(sources.back()[lane])));
+    }
+    flush_if_asked(wave, results[half]);
+  }
+  write_pair(wave, instruction[0], results);
+}
+
+template <int kSources, typename Function>
+Opcode packed(Function) {
+  return {run_packed<kSources, Function>, std::string("d012", 1 + kSources), kOpSel | kPacked};
+}
+
+void move_pair(Wave& wave, const Instruction& instruction) {
+  const u32 picks = instruction.modifiers.op_sel;
+  write_pair(
+      wave, instruction[0],
+      {word_of(wave, instruction[1], picks & 1), word_of(wave, instruction[2], picks >> 1 & 1)});
+}
+
+}  // namespace
+
+void add_packed(Table& table) {
+  table.add("v_pk_add_f32", packed<2>([](float a, float b, float) { return a + b; }));
+  table.add("v_pk_mul_f32", packed<2>([](float a, float b, float) { return a * b; }));
+  table.add("v_pk_fma_f32", packed<3>([](float a, float b, float c) { return std::fma(a, b, c); }));
+  table.add("v_pk_mov_b32", {move_pair, "d01", kOpSel});
+}
+
+}  // namespace sdpa_rocm::emulator

@@ -1,0 +1,189 @@
+// Scalar arithmetic and comparisons.
+#include <utility>
+
+#include "signature.h"
+
+namespace sdpa_rocm::emulator {
+namespace {
+
+template <typename T>
+T fetch(Wave& wave, const Instruction& instruction, size_t index) {
+  if constexpr (std::is_same_v<T, Scc>) {
+    return {{}, wave.scc};
+  } else if constexpr (std::is_base_of_v<Implicit, T>) {
+    return {{}, fetch<decltype(T::value)>(wave, instruction, 0)};
+  } else if constexpr (sizeof(T) == 8) {
+    return wave.scalar64(instruction[index], std::is_signed_v<T>);
+  } else {
+    const u32 word = wave.scalar(instruction[index], kFormat<T>);
+    return from_word<T>(std::is_same_v<T, float> && wave.flushes_denormals ? flushed(word) : word);
+  }
+}
+
+template <typename T>
+void commit(Wave& wave, const Instruction& instruction, T result) {
+  if constexpr (std::is_same_v<T, bool>) {
+    wave.scc = result;
+  } else if constexpr (kIsFlagged<T>) {
+    commit(wave, instruction, result.value);
+    wave.scc = result.flag;
+  } else if constexpr (std::is_same_v<T, float>) {
+    wave.set_scalar(instruction[0], bits_of(wave.flushes_denormals ? flushed(result) : result));
+  } else {
+    wave.set_scalar(instruction[0], result);
+  }
+}
+
+template <typename Function, typename Result, typename... Parameters>
+Opcode scalar_opcode(Result (Function::*)(Parameters...) const) {
+  static constexpr int kDestinations = !std::is_same_v<Result, bool>;
+  const Handler run = [](Wave& wave, const Instruction& instruction) {
+    [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+      commit(wave, instruction,
+             Function{}(fetch<Parameters>(wave, instruction, kDestinations + kIndex)...));
+    }(std::index_sequence_for<Parameters...>());
+  };
+  return {run, roles_of<Parameters...>(kDestinations)};
+}
+
+template <typename Function>
+Opcode scalar(Function) {
+  return scalar_opcode(&Function::operator());
+}
+
+template <typename T>
+Flagged<T> nonzero(T value) {
+  return {value, value != 0};
+}
+
+Flagged<u32> with_carry(u64 wide) { return {static_cast<u32>(wide), wide >> 32 != 0}; }
+Flagged<i32> with_overflow(i64 wide) {
+  return {static_cast<i32>(wide), wide != static_cast<i32>(wide)};
+}
+
+Flagged<u32> extract_signed(i32 value, u32 where) {
+  const int width = std::min<int>(field(where, 16, 7), 32);
+  if (width == 0) return nonzero(0u);
+  return nonzero<u32>(value >> (where & 31) << (32 - width) >> (32 - width));
+}
+
+template <typename T>
+void and_saveexec(Wave& wave, const Instruction& instruction) {
+  const u64 before = wave.exec();
+  wave.set_exec(before & fetch<T>(wave, instruction, 1));
+  wave.set_scalar(instruction[0], before);
+  wave.scc = wave.exec() != 0;
+}
+
+template <typename T>
+void add_bitwise(Table& table, const std::string& size) {
+  constexpr u32 kShiftMask = 8 * sizeof(T) - 1;
+  table.add("s_mov_b" + size, scalar([](T a) { return a; }));
+  table.add("s_cselect_b" + size, scalar([](T a, T b, Scc scc) { return scc.is_set ? a : b; }));
+  table.add("s_not_b" + size, scalar([](T a) { return nonzero<T>(~a); }));
+  table.add("s_and_b" + size, scalar([](T a, T b) { return nonzero<T>(a & b); }));
+  table.add("s_or_b" + size, scalar([](T a, T b) { return nonzero<T>(a | b); }));
+  table.add("s_xor_b" + size, scalar([](T a, T b) { return nonzero<T>(a ^ b); }));
+  table.add("s_andn2_b" + size + " s_and_not1_b" + size,
+            scalar([](T a, T b) { return nonzero<T>(a & ~b); }));
+  table.add("s_lshl_b" + size,
+            scalar([](T a, u32 n) { return nonzero<T>(a << (n & kShiftMask)); }));
+  table.add("s_lshr_b" + size,
+            scalar([](T a, u32 n) { return nonzero<T>(a >> (n & kShiftMask)); }));
+  table.add("s_ashr_i" + size, scalar([](std::make_signed_t<T> a, u32 n) {
+              return nonzero<T>(a >> (n & kShiftMask));
+            }));
+  table.add("s_and_saveexec_b" + size, {and_saveexec<T>, "d0"});
+}
+
+// `Second` is narrower where the instruction holds a 16-bit constant.
+template <typename T, typename Second>
+void add_integer_comparisons(Table& table, const std::string& stem, const std::string& type) {
+  table.add(stem + "eq_" + type, scalar([](T a, Second b) { return a == b; }));
+  table.add(stem + "lg_" + type, scalar([](T a, Second b) { return a != b; }));
+  table.add(stem + "lt_" + type, scalar([](T a, Second b) { return a < b; }));
+  table.add(stem + "le_" + type, scalar([](T a, Second b) { return a <= b; }));
+  table.add(stem + "gt_" + type, scalar([](T a, Second b) { return a > b; }));
+  table.add(stem + "ge_" + type, scalar([](T a, Second b) { return a >= b; }));
+}
+
+template <int kShift>
+Opcode shift_and_add() {
+  return scalar([](u32 a, u32 b) { return with_carry((u64{a} << kShift) + b); });
+}
+
+void add_integers(Table& table) {
+  table.add("s_add_u32 s_add_co_u32", scalar([](u32 a, u32 b) { return with_carry(u64{a} + b); }));
+  table.add("s_sub_u32 s_sub_co_u32", scalar([](u32 a, u32 b) { return with_carry(u64{a} - b); }));
+  table.add("s_add_i32 s_add_co_i32",
+            scalar([](i32 a, i32 b) { return with_overflow(i64{a} + b); }));
+  table.add("s_sub_i32 s_sub_co_i32",
+            scalar([](i32 a, i32 b) { return with_overflow(i64{a} - b); }));
+  table.add("s_addc_u32 s_add_co_ci_u32",
+            scalar([](u32 a, u32 b, Scc carry) { return with_carry(u64{a} + b + carry.is_set); }));
+  table.add("s_subb_u32", scalar([](u32 a, u32 b, Scc borrow) {
+              return with_carry(u64{a} - b - borrow.is_set);
+            }));
+  table.add("s_add_nc_u64", scalar([](u64 a, u64 b) { return a + b; }));
+  table.add("s_sub_nc_u64", scalar([](u64 a, u64 b) { return a - b; }));
+  table.add("s_lshl1_add_u32", shift_and_add<1>());
+  table.add("s_lshl2_add_u32", shift_and_add<2>());
+  table.add("s_lshl3_add_u32", shift_and_add<3>());
+  table.add("s_lshl4_add_u32", shift_and_add<4>());
+  table.add("s_mul_i32", scalar([](u32 a, u32 b) { return a * b; }));
+  table.add("s_mul_u64", scalar([](u64 a, u64 b) { return a * b; }));
+  table.add("s_mul_hi_u32", scalar([](u32 a, u32 b) { return u64{a} * b >> 32; }));
+  table.add("s_mul_hi_i32", scalar([](i32 a, i32 b) { return i64{a} * b >> 32; }));
+  table.add("s_abs_i32", scalar([](i32 a) { return nonzero<u32>(std::abs(i64{a})); }));
+  table.add("s_min_i32", scalar([](i32 a, i32 b) { return Flagged{std::min(a, b), a < b}; }));
+  table.add("s_min_u32", scalar([](u32 a, u32 b) { return Flagged{std::min(a, b), a < b}; }));
+  table.add("s_max_i32", scalar([](i32 a, i32 b) { return Flagged{std::max(a, b), a >= b}; }));
+
+  table.add("s_movk_i32", scalar([](i16 k) { return i32{k}; }));
+  table.add("s_addk_i32 s_addk_co_i32",
+            scalar([](i16 k, Old<i32> old) { return with_overflow(i64{old.value} + k); }));
+  table.add("s_mulk_i32", scalar([](i16 k, Old<i32> old) { return i64{old.value} * k; }));
+
+  table.add("s_bfe_u32", scalar([](u32 a, u32 where) {
+              return nonzero<u32>(field(a, where & 31, field(where, 16, 7)));
+            }));
+  table.add("s_bfe_i32", scalar([](i32 a, u32 where) { return extract_signed(a, where); }));
+  table.add("s_bitset0_b32",
+            scalar([](u32 n, Old<u32> old) { return old.value & ~(1u << (n & 31)); }));
+  table.add("s_bitset1_b32",
+            scalar([](u32 n, Old<u32> old) { return old.value | 1u << (n & 31); }));
+  table.add("s_bitcmp0_b32", scalar([](u32 a, u32 n) { return field(a, n & 31, 1) == 0; }));
+  table.add("s_bitcmp1_b32", scalar([](u32 a, u32 n) { return field(a, n & 31, 1) == 1; }));
+}
+
+void add_floats(Table& table) {
+  table.add("s_sub_f32", scalar([](float a, float b) { return a - b; }));
+  table.add("s_mul_f32", scalar([](float a, float b) { return a * b; }));
+  table.add("s_max_num_f32", scalar([](float a, float b) { return larger(a, b); }));
+  table.add("s_fmaak_f32", scalar([](float a, float b, float k) { return std::fma(a, b, k); }));
+  table.add("s_fmac_f32",
+            scalar([](float a, float b, Old<float> old) { return std::fma(a, b, old.value); }));
+  table.add("s_cvt_f32_u32", scalar([](u32 a) { return static_cast<float>(a); }));
+  table.add("s_cvt_u32_f32", scalar([](float a) { return to_uint32(a); }));
+  table.add("s_cmp_lt_f32", scalar([](float a, float b) { return a < b; }));
+  table.add("s_cmp_gt_f32", scalar([](float a, float b) { return a > b; }));
+  table.add("s_cmp_neq_f32", scalar([](float a, float b) { return a != b; }));
+  // The vector unit runs these on scalar registers.
+  table.add("v_s_rcp_f32", scalar([](float a) { return flushed(1 / flushed(a)); }));
+  table.add("v_s_log_f32", scalar([](float a) { return std::log2(flushed(a)); }));
+}
+
+}  // namespace
+
+void add_scalar(Table& table) {
+  add_bitwise<u32>(table, "32");
+  add_bitwise<u64>(table, "64");
+  add_integer_comparisons<u32, u32>(table, "s_cmp_", "u32");
+  add_integer_comparisons<i32, i32>(table, "s_cmp_", "i32");
+  add_integer_comparisons<u32, u16>(table, "s_cmpk_", "u32");
+  add_integer_comparisons<i32, i16>(table, "s_cmpk_", "i32");
+  add_integers(table);
+  add_floats(table);
+}
+
+}  // namespace sdpa_rocm::emulator

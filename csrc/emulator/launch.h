@@ -1,0 +1,17 @@
+// Runs one kernel launch, workgroup after workgroup.
+#pragma once
+
+#include "workgroup.h"
+
+namespace sdpa_rocm::emulator {
+
+struct LaunchRecord {
+  std::string kernel;
+  uint64_t instructions = 0;  // summed over the waves
+  uint64_t matrix_instructions = 0;
+};
+
+LaunchRecord run_launch(const Program& program, const Dispatch& dispatch,
+                        std::string_view arguments, std::vector<Region> tensors);
+
+}  // namespace sdpa_rocm::emulator

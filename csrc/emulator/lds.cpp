@@ -1,0 +1,90 @@
+#include "lds.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "fault.h"
+
+namespace sdpa_rocm::emulator {
+namespace {
+
+[[noreturn]] void race(const char* verb, uint32_t address, int other, const char* did) {
+  fail("a race: it ", verb, " LDS address ", address, ", which wave ", other, " ", did,
+       " with no barrier in between");
+}
+
+}  // namespace
+
+Lds::Lds(uint32_t bytes, int waves, bool finds_races)
+    : data_(bytes),
+      writes_(bytes),
+      read_stamps_(finds_races ? waves : 0, std::vector<uint32_t>(finds_races ? bytes : 0)) {}
+
+void Lds::reset(uint32_t poison) {
+  for (size_t i = 0; i < data_.size(); ++i) data_[i] = poison >> 8 * (i % 4);
+  origin_ = ++latest_;
+}
+
+void Lds::check_bounds(uint32_t address, int bytes, const char* verb) const {
+  if (uint64_t{address} + bytes > size()) {
+    fail(verb, " ", bytes, " bytes at LDS address ", address, ", and the workgroup has ", size());
+  }
+}
+
+uint32_t Lds::stamp(const Clock& clock) {
+  latest_ = std::max(latest_, origin_ + clock.signals);
+  return origin_ + clock.signals;
+}
+
+bool Lds::read(uint32_t address, void* destination, int bytes, const Clock& clock) {
+  check_bounds(address, bytes, "reads");
+  std::memcpy(destination, &data_[address], bytes);
+  const uint32_t unordered = origin_ + clock.waits;
+  const uint32_t self = 1u << clock.wave;
+  const auto is_racing = [&](const Writes& last) {
+    return (last.stamp >= unordered) & !(last.waves & self);
+  };
+  const Writes* last = &writes_[address];
+  uint32_t oldest = origin_;
+  uint32_t racing = 0;
+  for (int i = 0; i < bytes; ++i) {
+    oldest = std::min(oldest, last[i].stamp);
+    racing |= is_racing(last[i]);
+  }
+  if (!read_stamps_.empty()) {
+    if (racing) {
+      last = std::find_if(last, last + bytes, is_racing);
+      race("reads", last - writes_.data(), std::countr_zero(last->waves), "wrote");
+    }
+    std::fill_n(&read_stamps_[clock.wave][address], bytes, stamp(clock));
+  }
+  return oldest == origin_;
+}
+
+void Lds::write(uint32_t address, const void* source, int bytes, const Clock& clock) {
+  if (is_masked_lds_address(address)) return;
+  check_bounds(address, bytes, "writes");
+  const uint32_t unordered = origin_ + clock.waits;
+  const uint32_t self = 1u << clock.wave;
+  const uint32_t now = stamp(clock);
+  for (uint32_t at = address; at < address + bytes; ++at) {
+    const uint8_t value = static_cast<const uint8_t*>(source)[at - address];
+    Writes& last = writes_[at];
+    // Waves that hold copies of one value all store it, which harms nobody.
+    if (last.stamp >= origin_ && data_[at] == value) {
+      last.waves |= self;
+      continue;
+    }
+    for (int other = 0; other < std::ssize(read_stamps_); ++other) {
+      if (other == clock.wave) continue;
+      if (last.stamp >= unordered && last.waves >> other & 1) race("writes", at, other, "wrote");
+      if (read_stamps_[other][at] >= unordered) race("writes", at, other, "read");
+    }
+    data_[at] = value;
+    last = {now, self};
+    ++changes_;
+  }
+}
+
+}  // namespace sdpa_rocm::emulator

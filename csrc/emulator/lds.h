@@ -1,0 +1,54 @@
+// A workgroup's local data share, which knows who last wrote and read each byte.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace sdpa_rocm::emulator {
+
+// A wave's place among the barriers. What it does now happens before whatever another wave does
+// after waiting for barrier number `signals`, counted from 0.
+struct Clock {
+  int wave = 0;
+  uint32_t signals = 0;
+  uint32_t waits = 0;
+};
+
+// The hardware drops any write past the end of LDS, and Triton masks lanes with 0x7fffffff.
+// Nearer misses are faults here.
+inline bool is_masked_lds_address(uint32_t address) { return address - 0x7fffffffu < 1u << 24; }
+
+class Lds {
+ public:
+  Lds(uint32_t bytes, int waves, bool finds_races);
+
+  // Starts another workgroup.
+  void reset(uint32_t poison);
+
+  // Returns whether every byte had been written.
+  bool read(uint32_t address, void* destination, int bytes, const Clock& clock);
+  void write(uint32_t address, const void* source, int bytes, const Clock& clock);
+
+  uint64_t size() const { return data_.size(); }
+  uint64_t changes() const { return changes_; }
+
+ private:
+  // A stamp is `origin_` plus the wave's signals. Those of earlier workgroups lie below
+  // `origin_`, so nothing has to be cleared.
+  struct Writes {
+    uint32_t stamp = 0;
+    uint32_t waves = 0;  // that wrote this very value
+  };
+
+  void check_bounds(uint32_t address, int bytes, const char* verb) const;
+  uint32_t stamp(const Clock& clock);
+
+  std::vector<uint8_t> data_;
+  std::vector<Writes> writes_;
+  std::vector<std::vector<uint32_t>> read_stamps_;  // per wave; empty if races are not looked for
+  uint32_t origin_ = 0;
+  uint32_t latest_ = 0;
+  uint64_t changes_ = 0;
+};
+
+}  // namespace sdpa_rocm::emulator

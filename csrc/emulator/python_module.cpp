@@ -1,0 +1,80 @@
+// torch_sdpa_rocm.testing._emulator. The same file is opened as a HIP runtime.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "host.h"
+#include "inspection.h"
+
+namespace py = pybind11;
+
+namespace sdpa_rocm::emulator {
+namespace {
+
+py::dict inspect_kernel(const std::string& image, const std::string& symbol, uint32_t threads,
+                        uint32_t dynamic_lds_bytes) {
+  const code_object::CodeObject file(image);
+  const Program program(file, symbol, disassemble(image, file.architecture()));
+  const Inspection found = inspect(program);
+  const code_object::Kernel& kernel = program.kernel;
+  const int waves =
+      program.resident_workgroups(threads, dynamic_lds_bytes) * program.waves_in(threads);
+  using namespace py::literals;
+  return py::dict(
+      "vector_registers"_a = kernel.vector_registers,
+      "accumulator_registers"_a = kernel.accumulator_registers,
+      "scalar_registers"_a = kernel.scalar_registers, "vector_spills"_a = kernel.vector_spills,
+      "scalar_spills"_a = kernel.scalar_spills, "scratch_bytes"_a = kernel.descriptor.scratch_bytes,
+      "lds_bytes"_a = kernel.descriptor.lds_bytes + dynamic_lds_bytes,
+      "waves_per_simd"_a = static_cast<double>(waves) / kSimds,
+      "instructions"_a = found.instructions, "unknown"_a = found.unknown,
+      "hazards"_a = found.hazards);
+}
+
+}  // namespace
+
+std::shared_ptr<Session>& current_session() {
+  thread_local std::shared_ptr<Session> session;
+  return session;
+}
+
+std::string disassemble(std::string_view image, const std::string& architecture) {
+  const py::gil_scoped_acquire gil;
+  try {
+    const auto disassembler = py::module_::import("torch_sdpa_rocm.testing._disassembler");
+    return disassembler.attr("disassemble")(py::bytes(image), architecture).cast<std::string>();
+  } catch (const py::error_already_set& error) {
+    fail(py::str(error.value()).cast<std::string>());
+  }
+}
+
+void check_interrupt() {
+  const py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() == 0) return;
+  const py::error_already_set error;
+  const std::string reason = error.what();
+  // HIP's interface carries no exception, so Python is made to raise this one again.
+  if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
+  fail("interrupted by ", reason);
+}
+
+PYBIND11_MODULE(_emulator, module) {
+  py::list architectures;
+  for (const Chip& chip : kChips) architectures.append(chip.name);
+  module.attr("DEVICES") = architectures;
+
+  py::class_<LaunchRecord>(module, "LaunchRecord", py::module_local())
+      .def_readonly("kernel", &LaunchRecord::kernel)
+      .def_readonly("instructions", &LaunchRecord::instructions)
+      .def_readonly("matrix_instructions", &LaunchRecord::matrix_instructions);
+  py::class_<Session, std::shared_ptr<Session>>(module, "Session", py::module_local())
+      .def(py::init([](bool in_lockstep) {
+        return Session{in_lockstep ? WaveOrder::Lockstep : WaveOrder::ToBarrier, {}};
+      }))
+      .def_property_readonly("launches", [](const Session& session) { return session.launches; });
+  module.def("exchange_session", [](std::shared_ptr<Session> session) {
+    return std::exchange(current_session(), std::move(session));
+  });
+  module.def("inspect_kernel", &inspect_kernel);
+}
+
+}  // namespace sdpa_rocm::emulator

@@ -1,0 +1,89 @@
+"""The options that choose a set of kernels, and working through that set in parallel."""
+
+import argparse
+import itertools
+import multiprocessing
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, TypeVar
+
+from ..generator.spec import BIAS_LAYOUTS, DTYPES, LARGEST_HEAD_DIM, SCORINGS, KernelSpec
+
+BAR_WIDTH = 30
+MOST_DEFAULT_JOBS = 8
+
+Result = TypeVar("Result")
+
+
+def _head_dims(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)(?:/(\d+))?", text)
+    dims = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+    if not all(1 <= dim <= LARGEST_HEAD_DIM for dim in dims):
+        raise argparse.ArgumentTypeError(
+            f"expected D or D/DV, each from 1 to {LARGEST_HEAD_DIM}, got {text!r}"
+        )
+    return dims
+
+
+def _jobs(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1, got {text!r}")
+    return int(text)
+
+
+def add_kernel_arguments(parser: argparse.ArgumentParser) -> None:
+    def add_list(flag: str, text: str, **options: Any) -> None:
+        parser.add_argument(flag, nargs="+", action="extend", help=text, **options)
+
+    add_list("--dtype", "default: bf16 fp16", choices=DTYPES)
+    add_list("--head-dim", "default: 64 128", type=_head_dims, metavar="D[/DV]")
+    add_list(
+        "--scoring",
+        "folded serves a positive scale, scaled any other (default: folded)",
+        choices=SCORINGS,
+    )
+    add_list("--bias", "its dtype (default: none)", choices=("none", "bool", "query", "fp32"))
+    parser.add_argument(
+        "--jobs",
+        type=_jobs,
+        default=min(len(os.sched_getaffinity(0)), MOST_DEFAULT_JOBS),
+        help="compilers to run at once (default: %(default)s)",
+    )
+
+
+def _requested_specs(arguments: argparse.Namespace) -> list[KernelSpec]:
+    specs = []
+    for dtype, (head_dim, value_dim), scoring, bias in itertools.product(
+        arguments.dtype or ["bf16", "fp16"],
+        arguments.head_dim or [(64, 64), (128, 128)],
+        arguments.scoring or ["folded"],
+        arguments.bias or ["none"],
+    ):
+        if scoring == "folded" and bias in ("query", "fp32"):
+            scoring = "scaled"
+        bias_dtype = bias.replace("query", dtype)
+        for layout in ("none",) if bias == "none" else BIAS_LAYOUTS:
+            specs.append(KernelSpec(dtype, head_dim, value_dim, scoring, bias_dtype, layout))
+    return specs
+
+
+def _show_progress(done: int, total: int) -> None:
+    bar = "#" * (BAR_WIDTH * done // total)
+    end = "\r" if sys.stderr.isatty() and done < total else "\n"
+    print(f"[{bar:<{BAR_WIDTH}}] {done}/{total} kernels", end=end, file=sys.stderr, flush=True)
+
+
+def for_each_kernel(
+    work: Callable[[str, KernelSpec], Result],
+    architectures: list[str],
+    arguments: argparse.Namespace,
+) -> Iterator[Result]:
+    jobs = list(dict.fromkeys(itertools.product(architectures, _requested_specs(arguments))))
+    _show_progress(0, len(jobs))
+    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
+        for done, result in enumerate(pool.map(work, *zip(*jobs, strict=True)), 1):
+            yield result
+            _show_progress(done, len(jobs))

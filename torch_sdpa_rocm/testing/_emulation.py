@@ -1,0 +1,56 @@
+"""Puts the emulator behind the dispatcher, in the place of the HIP runtime."""
+
+import contextlib
+from collections.abc import Iterator
+
+from .._extension import native
+from . import _emulator
+from ._disassembler import find_disassembler
+
+WAVE_ORDERS = ("lockstep", "to_barrier")
+
+
+class Emulation:
+    def __init__(self, wave_order: str) -> None:
+        self._session = _emulator.Session(wave_order == "lockstep")
+
+    @property
+    def launches(self) -> list[str]:
+        """The names of the kernels that have run to their end, in order."""
+        return [launch.kernel for launch in self._session.launches]
+
+
+@contextlib.contextmanager
+def emulate(arch: str, *, wave_order: str = "lockstep") -> Iterator[Emulation]:
+    """Makes this thread's CPU tensors count as the memory of an emulated AMD GPU.
+
+    Calls then take the GPU path, and the chip's machine code is executed on the CPU. A stray
+    access, a deadlock or a result that depends on uninitialised state raises `RuntimeError`.
+
+    Args:
+        arch: "gfx942", "gfx950" or "gfx1250".
+        wave_order: "lockstep" gives each wave one instruction in turn. "to_barrier" runs each on
+            to its next barrier, and also raises on a race in LDS.
+
+    Yields:
+        An object whose `launches` lists the kernels executed.
+    """
+    if arch not in _emulator.DEVICES:
+        raise ValueError(
+            f"sdpa_rocm: arch must be one of {', '.join(_emulator.DEVICES)}, got {arch!r}"
+        )
+    if wave_order not in WAVE_ORDERS:
+        raise ValueError(
+            f"sdpa_rocm: wave_order must be {' or '.join(WAVE_ORDERS)}, got {wave_order!r}"
+        )
+    find_disassembler()
+
+    emulation = Emulation(wave_order)
+    gpu = native.open_stand_in(_emulator.__file__, _emulator.DEVICES.index(arch))
+    outer_session = _emulator.exchange_session(emulation._session)
+    outer_gpu = native.exchange_stand_in(gpu)
+    try:
+        yield emulation
+    finally:
+        native.exchange_stand_in(outer_gpu)
+        _emulator.exchange_session(outer_session)
