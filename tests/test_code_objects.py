@@ -1,20 +1,27 @@
-"""The compiled kernels, read without being run."""
+"""Each variant of the compiled kernel: what its code holds, and that it runs on the emulator."""
 
 import itertools
+import json
 import re
 
 import pytest
+import torch
 
+from support.checks import check_call, random_inputs
 from support.mock_hip import skip_unless_buildable
+from torch_sdpa_rocm._extension import native
 from torch_sdpa_rocm.generator.compiler import run_triton, to_kernel, triton_version
 from torch_sdpa_rocm.generator.spec import BIAS_LAYOUTS, DTYPES, SCORINGS, KernelSpec
+from torch_sdpa_rocm.generator.store import kernel_for_dispatcher
 from torch_sdpa_rocm.generator.targets import AMD_ARCHITECTURES, find_target
 from torch_sdpa_rocm.generator.tile_table import choose_tiles
+from torch_sdpa_rocm.testing import emulate
 from torch_sdpa_rocm.testing._audit import audit_kernel
 
 MATRIX_INSTRUCTION = {"gfx942": "v_mfma", "gfx950": "v_mfma", "gfx1250": "v_wmma"}
 LDS_BYTES = {"gfx942": 64 << 10, "gfx950": 160 << 10, "gfx1250": 320 << 10}
 ELF_MACHINE = {"gfx942": 0x4C, "gfx950": 0x4F, "gfx1250": 0x49}
+TORCH_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 HOT = [KernelSpec(dtype, dim, dim) for dtype in ("bf16", "fp16") for dim in (64, 128)]
 # The kernel that needs most of the chip, for each of the other rows of a tile table.
@@ -52,6 +59,32 @@ def build(architecture, spec):
     tiles = choose_tiles(spec, target)
     compiled = run_triton(spec, target, tiles)
     return to_kernel(compiled, spec, target, tiles), compiled.asm
+
+
+def check_on_the_emulator(kernel, spec):
+    """Makes a call that needs this variant, with interior, edge and padded tiles."""
+    queries, keys = 70, 161 if spec.bias_layout == "strided" else 160
+    dims = {"dim": spec.head_dim, "value_dim": spec.value_dim}
+    inputs = random_inputs(2, 1, queries, keys, dtype=TORCH_DTYPES[spec.dtype], **dims)
+    options = {"folded": {}, "scaled": {"scale": -0.1}, "softcap": {"softcap": 5.0}}[spec.scoring]
+    if spec.bias_dtype != "none":
+        bias = torch.randn(2, 1, 1 if spec.bias_layout == "keys" else queries, keys)
+        options["bias"] = (
+            bias > -1 if spec.bias_dtype == "bool" else bias.to(TORCH_DTYPES[spec.bias_dtype])
+        )
+
+    def hand_over(architecture, wanted):
+        assert KernelSpec(**json.loads(wanted)) == spec
+        return kernel
+
+    native.clear_plans()
+    native.set_kernel_source(hand_over)
+    try:
+        with emulate(kernel.architecture, wave_order="to_barrier") as chip:
+            check_call(*inputs, key_lengths=[keys, 77], query_lengths=[41, 70], **options)
+    finally:
+        native.set_kernel_source(kernel_for_dispatcher)
+    assert chip.launches == [spec.name] * 2
 
 
 @pytest.mark.parametrize("architecture", AMD_ARCHITECTURES)
@@ -94,6 +127,7 @@ def test_amd_kernel(architecture, spec):
             }
         # Older compilers park a few scalars in spare vector lanes.
         assert note("sgpr_spill_count") == 0 or triton_version() < (3, 9)
+    check_on_the_emulator(kernel, spec)
 
 
 @pytest.mark.parametrize(

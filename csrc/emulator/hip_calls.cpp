@@ -35,7 +35,7 @@ int guarded(int failure, Call call) {
   try {
     call();
     return hip::kSuccess;
-  } catch (const std::exception& error) {
+  } catch (const std::runtime_error& error) {
     last_reason = join("emulated ", kChips[current_device].name, ": ", error.what());
     return last_status = failure;
   }
@@ -60,8 +60,10 @@ uint64_t hidden_argument(const std::string& kind, const Dispatch& dispatch) {
 
 std::string gather_arguments(const code_object::Kernel& kernel, const Dispatch& dispatch,
                              void** parameters) {
+  if (kernel.argument_bytes > kMostArgumentBytes) fail("the kernel's arguments are too large");
   std::string bytes(kernel.argument_bytes, '\xff');
   for (const auto& [kind, offset, size] : kernel.arguments) {
+    code_object::slice(bytes, offset, size);  // Throws if the metadata contradicts itself.
     const bool is_hidden = kind.starts_with("hidden_");
     const uint64_t hidden = is_hidden ? hidden_argument(kind, dispatch) : 0;
     const void* value = is_hidden ? &hidden : *parameters++;

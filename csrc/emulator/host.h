@@ -16,7 +16,7 @@ struct Session {
 // The calling thread's session; null outside any.
 std::shared_ptr<Session>& current_session();
 
-// These two call Python, and report its errors as Faults.
+// These two call Python. A KeyboardInterrupt goes up through the HIP call as a C++ exception.
 std::string disassemble(std::string_view image, const std::string& architecture);
 void check_interrupt();
 

@@ -6,7 +6,6 @@ namespace sdpa_rocm::emulator {
 namespace {
 
 constexpr uint32_t kMostThreads = 1024;
-constexpr size_t kMostArgumentBytes = 4096;
 constexpr size_t kArgumentAlignment = 16;  // LLVM widens loads up to it
 
 // NaN in every format, then a large number in every format. They differ in most bits.

@@ -5,6 +5,8 @@
 
 namespace sdpa_rocm::emulator {
 
+inline constexpr size_t kMostArgumentBytes = 4096;
+
 struct LaunchRecord {
   std::string kernel;
   uint64_t instructions = 0;  // summed over the waves

@@ -43,18 +43,14 @@ std::string disassemble(std::string_view image, const std::string& architecture)
     const auto disassembler = py::module_::import("torch_sdpa_rocm.testing._disassembler");
     return disassembler.attr("disassemble")(py::bytes(image), architecture).cast<std::string>();
   } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_Exception)) throw;
     fail(py::str(error.value()).cast<std::string>());
   }
 }
 
 void check_interrupt() {
   const py::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() == 0) return;
-  const py::error_already_set error;
-  const std::string reason = error.what();
-  // HIP's interface carries no exception, so Python is made to raise this one again.
-  if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
-  fail("interrupted by ", reason);
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
 PYBIND11_MODULE(_emulator, module) {

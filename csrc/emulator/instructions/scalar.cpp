@@ -56,7 +56,6 @@ Flagged<T> nonzero(T value) {
   return {value, value != 0};
 }
 
-Flagged<u32> with_carry(u64 wide) { return {static_cast<u32>(wide), wide >> 32 != 0}; }
 Flagged<i32> with_overflow(i64 wide) {
   return {static_cast<i32>(wide), wide != static_cast<i32>(wide)};
 }
@@ -147,6 +146,7 @@ void add_integers(Table& table) {
   table.add("s_bfe_u32", scalar([](u32 a, u32 where) {
               return nonzero<u32>(field(a, where & 31, field(where, 16, 7)));
             }));
+  table.add("s_brev_b32", scalar([](u32 a) { return reversed_bits(a); }));
   table.add("s_bfe_i32", scalar([](i32 a, u32 where) { return extract_signed(a, where); }));
   table.add("s_bitset0_b32",
             scalar([](u32 n, Old<u32> old) { return old.value & ~(1u << (n & 31)); }));

@@ -63,6 +63,14 @@ u32 to_word(T value) {
   return std::bit_cast<std::conditional_t<sizeof(T) == 2, u16, u32>>(value);
 }
 
+inline Flagged<u32> with_carry(u64 wide) { return {static_cast<u32>(wide), wide >> 32 != 0}; }
+
+inline u32 reversed_bits(u32 value) {
+  u32 result = 0;
+  for (int bit = 0; bit < 32; ++bit) result |= field(value, bit, 1) << (31 - bit);
+  return result;
+}
+
 template <typename... Parameters>
 std::string roles_of(int destinations) {
   const int sources = (0 + ... + !std::is_base_of_v<Implicit, Parameters>);

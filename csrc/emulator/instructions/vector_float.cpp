@@ -92,6 +92,7 @@ void mixed_fma_to_half(Wave& wave, const Instruction& instruction) {
 void add_arithmetic(Table& table) {
   table.add("v_add_f32", lanewise([](float a, float b) { return a + b; }));
   table.add("v_sub_f32", lanewise([](float a, float b) { return a - b; }));
+  table.add("v_subrev_f32", lanewise([](float a, float b) { return b - a; }));
   table.add("v_mul_f32", lanewise([](float a, float b) { return a * b; }));
   table.add("v_fma_f32 v_fmaak_f32 v_fmamk_f32",
             lanewise([](float a, float b, float c) { return std::fma(a, b, c); }));

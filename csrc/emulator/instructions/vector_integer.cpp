@@ -7,8 +7,6 @@ namespace {
 u32 product_u24(u32 a, u32 b) { return (a & 0xffffff) * (b & 0xffffff); }
 u32 product_i24(i32 a, i32 b) { return i64{a << 8 >> 8} * (b << 8 >> 8); }
 
-Flagged<u32> with_carry(u64 wide) { return {static_cast<u32>(wide), wide >> 32 != 0}; }
-
 u32 by_table(u32 a, u32 b, u32 c, TruthTable table) {
   u32 result = 0;
   for (int row = 0; row < 8; ++row) {
@@ -28,12 +26,6 @@ u32 permuted_bytes(u32 high, u32 low, u32 picks) {
                                  : 0xff * (pick > 12);
     result |= byte << 8 * i;
   }
-  return result;
-}
-
-u32 reversed_bits(u32 value) {
-  u32 result = 0;
-  for (int bit = 0; bit < 32; ++bit) result |= field(value, bit, 1) << (31 - bit);
   return result;
 }
 

@@ -1,0 +1,83 @@
+"""Corners of the instruction set that whole kernels seldom reach, or reach without showing it."""
+
+import math
+
+import pytest
+import torch
+
+from support.assembler import LANES, run_assembly
+
+STORE = "global_store_dword v1, v2, s[4:5]"
+
+# What LLVM emits for an IEEE division of v3 by v4.
+DIVISION = """
+    v_div_scale_f32 v5, s[8:9], v4, v4, v3
+    v_rcp_f32 v6, v5
+    v_div_scale_f32 v7, vcc, v3, v4, v3
+    v_fma_f32 v8, -v5, v6, 1.0
+    v_fmac_f32 v6, v8, v6
+    v_mul_f32 v8, v7, v6
+    v_fma_f32 v9, -v5, v8, v7
+    v_fmac_f32 v8, v9, v6
+    v_fma_f32 v5, -v5, v8, v7
+    v_div_fmas_f32 v5, v5, v6, v8
+    v_div_fixup_f32 v2, v5, v4, v3
+"""
+
+
+def test_division_is_ieee_over_the_whole_range():
+    special = torch.tensor(
+        [0, -0.0, math.inf, math.nan, 1e-45, 1e-39, 3e38, -1, 2.0**-126, 2.0**127]
+    )
+    random_bits = torch.randint(-(2**31), 2**31, (8192 - 100, 2), dtype=torch.int32)
+    pairs = torch.cat([torch.cartesian_prod(special, special), random_bits.view(torch.float32)])
+    body = f"""
+        v_lshl_add_u32 v1, s2, 8, v1
+        v_lshlrev_b32 v2, 1, v1
+        global_load_dword v3, v2, s[6:7]
+        global_load_dword v4, v2, s[6:7] offset:4
+        {DIVISION}
+        {STORE}
+    """
+    quotients = run_assembly("gfx942", body, data=pairs, output=torch.zeros(8192), grid=(128, 1, 1))
+    torch.testing.assert_close(quotients, pairs[:, 0] / pairs[:, 1], rtol=0, atol=0, equal_nan=True)
+
+
+# A body that leaves v2 (which starts as 99), and what lane `n` must hold there.
+CASES = {
+    "dpp_shift_keeps": ("gfx942", "v_mov_b32 v2, v0 row_shr:3", lambda n: n - 3 if n % 16 >= 3 else 99),
+    "dpp_shift_zeroes": ("gfx1250", "v_mov_b32 v2, v0 row_shl:3 bound_ctrl:1", lambda n: n + 3 if n % 16 < 13 else 0),
+    "dpp_masks": ("gfx950", "v_mov_b32 v2, v0 row_mirror row_mask:2 bank_mask:1", lambda n: n ^ 15 if 16 <= n < 20 else 99),
+    "dpp_rotate": ("gfx942", "v_mov_b32 v2, v0 row_ror:1", lambda n: n - 1 if n % 16 else n + 15),
+    "dpp_fused": ("gfx1250", "v_sub_nc_u32 v2, v0, v0 row_xmask:4", lambda n: (n ^ 4) - n),
+    "dpp_inactive_source": ("gfx1250", "s_mov_b32 exec_lo, 7\n v_mov_b32 v2, v0 row_xmask:1\n s_mov_b32 exec_lo, -1", lambda n: n ^ 1 if n < 2 else 99),
+    "dual_reads_first": ("gfx1250", "v_dual_mov_b32 v1, v2 :: v_dual_mov_b32 v2, v1\n v_mov_b32 v1, v2", lambda n: 4 * n),
+    "sdwa_keeps": ("gfx942", "v_mov_b32_sdwa v2, v0 dst_sel:BYTE_1 dst_unused:UNUSED_PRESERVE", lambda n: n << 8 | 99),
+    "sdwa_sign": ("gfx942", "v_mov_b32_sdwa v2, sext(v1) src0_sel:BYTE_0", lambda n: (4 * n + 128) % 256 - 128),
+    "literal_is_signed": ("gfx942", "v_mov_b64 v[4:5], 0\n v_cmp_lt_i64 vcc, 0x80000000, v[4:5]\n v_cndmask_b32 v2, 0, v0, vcc", lambda n: n),
+    "carry": ("gfx942", "v_add_co_u32 v3, vcc, -8, v0\n v_addc_co_u32 v2, vcc, 0, v2, vcc", lambda n: 99 + (n >= 8)),
+    "buffer_range_by_dword": ("gfx942", "s_mov_b64 s[8:9], s[6:7]\n s_mov_b32 s10, 40\n s_mov_b32 s11, 0x20000\n buffer_load_dwordx2 v[2:3], v1, s[8:11], 8 offen\n v_add_u32 v2, v2, v3", lambda n: 2 * n + 5 if n < 7 else 9 * (n == 7)),
+    "scaled_offset": ("gfx1250", "global_load_b32 v2, v0, s[6:7] scale_offset", lambda n: n),
+    "ended_waves_leave_the_barrier": ("gfx942", "v_readfirstlane_b32 s8, v0\n s_cmp_eq_u32 s8, 0\n s_cbranch_scc0 past\n s_barrier\n past:", lambda n: 99),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_instruction(name):
+    chip, body, expected = CASES[name]
+    waves = 2 if "barrier" in name else 1
+    output = run_assembly(chip, f"v_mov_b32 v2, 99\n {body}\n {STORE}", waves=waves)
+    assert output.tolist() == [expected(lane) for lane in range(waves * LANES[chip])]
+
+
+@pytest.mark.parametrize(("denormals", "bits"), [(0, 0), (3, 2)])
+def test_the_descriptor_decides_on_denormals(denormals, bits):
+    body = f"v_mov_b32 v2, 1\n v_add_f32 v2, v2, v2\n {STORE}"
+    assert run_assembly("gfx942", body, build={"denormals": denormals})[0] == bits
+
+
+def test_the_runtime_supplies_the_hidden_arguments():
+    hidden = """- {.offset: 16, .size: 2, .value_kind: hidden_block_count_y}
+      - {.offset: 18, .size: 2, .value_kind: hidden_group_size_x}"""
+    body = f"s_load_dword s8, s[0:1], 16\n v_mov_b32 v2, s8\n {STORE}"
+    assert run_assembly("gfx950", body, build={"hidden": hidden}, grid=(1, 3, 1))[0] == 64 << 16 | 3
