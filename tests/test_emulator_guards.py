@@ -89,7 +89,7 @@ def test_a_missing_barrier(chip):
     assert run_assembly(chip, both, waves=2, wave_order="to_barrier").tolist() == twins
 
     for body, race in [
-        (exchange(chip, second=barrier), r"it writes LDS address \d+, which wave 0 read"),
+        (exchange(chip, second=barrier), r"it writes LDS address \d+, which wave 0 used"),
         (exchange(chip, first=barrier), r"it reads LDS address \d+, which wave 1 wrote"),
     ]:
         # Waves that keep pace hide the fault, as the hardware often would.
@@ -104,6 +104,19 @@ def test_two_waves_may_write_one_place_only_with_one_value(chip):
     run_assembly(chip, body.format("v3"), waves=2, wave_order="to_barrier")
     with faults("a race: it writes LDS address 0, which wave 0 wrote"):
         run_assembly(chip, body.format("v0"), waves=2, wave_order="to_barrier")
+
+
+def test_rewriting_the_old_value_races_with_writing_a_new_one():
+    body = """
+        v_and_b32 v3, 255, v1
+        v_mov_b32 v4, 0
+        v_lshrrev_b32 v5, 6, v0
+        ds_write_b32 v3, v4
+        s_barrier
+        ds_write_b32 v3, v5
+    """
+    with faults("a race"):
+        run_assembly("gfx942", body, waves=2, wave_order="to_barrier")
 
 
 def test_a_signal_alone_orders_nothing():
@@ -124,18 +137,30 @@ def test_a_signal_alone_orders_nothing():
         ("scratch_load_dword v2, off, off", "v2"),
         ("v_cvt_f32_u32 v2, v0\n v_max_f32 v2, v2, v9", "v9"),  # A NaN alone would get through.
         ("s_mov_b32 exec_lo, 1\n v_mov_b32 v2, 0\n s_mov_b32 exec_lo, -1", "v2"),
+        ("v_cmp_lt_u32 vcc, v0, v9\n v_cndmask_b32 v2, 0, 1, vcc", "v9"),
+        ("s_cselect_b32 s8, 0, 1\n v_mov_b32 v2, s8", "scc"),
     ],
-    ids=["vector", "scalar", "lds", "scratch", "maximum", "some_lanes"],
+    ids=["vector", "scalar", "lds", "scratch", "maximum", "some_lanes", "bound", "scc"],
 )
 def test_an_uninitialised_read(chip, read, place):
     with faults(rf"(?s)`global_store.* depends on an uninitialised read.*\n  {place} by `"):
-        run_assembly(chip, f"{read}\n {STORE}")
+        run_assembly(
+            chip, f"{read}\n {STORE}".replace("vcc", "vcc_lo" if chip == "gfx1250" else "vcc")
+        )
 
 
 @every_chip
 def test_an_uninitialised_read_that_changes_nothing_is_no_fault(chip):
     body = f"global_load_dword v3, v1, s[4:5]\n v_and_b32 v2, 0, v9\n v_add3_u32 v2, v2, v3, 1\n {STORE}"
     assert run_assembly(chip, body).unique().tolist() == [1]  # and it took effect only once
+
+
+@pytest.mark.parametrize(
+    "access", ["global_store_byte v[8:9], v0, off", "global_load_ubyte v2, v[8:9], off"]
+)
+def test_an_uninitialised_address(access):
+    with faults("(?s)outside the launch's.*v8 by"):
+        run_assembly("gfx942", access)
 
 
 def test_a_branch_on_an_uninitialised_value():
@@ -180,6 +205,10 @@ def test_a_deadlock(wave_order):
     with faults("a deadlock: wave 0 loops for ever at `s_cbranch_scc1"):
         run_assembly("gfx942", waits_for_a_flag, wave_order=wave_order)
 
+    with faults("a deadlock"):
+        with_a_barrier = waits_for_a_flag.replace("s_cmp", "s_barrier\n s_cmp")
+        run_assembly("gfx942", with_a_barrier, waves=2, wave_order=wave_order)
+
     the_other_wave_sets_it_late = f"""
         v_readfirstlane_b32 s9, v0
         s_cmp_eq_u32 s9, 0
@@ -210,6 +239,7 @@ def test_a_deadlock(wave_order):
         ("gfx942", {"arguments": bytes(31)}, "the arguments are 31 bytes, and the kernel takes 32 to 4096"),
         ("gfx1250", {"arguments": bytes(4097)}, "the arguments are 4097 bytes"),
         ("gfx942", {"build": {"settings": ".amdhsa_float_round_mode_32 3"}}, "directed rounding"),
+        ("gfx950", {"build": {"settings": ".amdhsa_fp16_overflow 1"}}, "fp16 overflow"),
     ],
     ids=str,
 )  # fmt: skip

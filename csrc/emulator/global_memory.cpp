@@ -49,7 +49,7 @@ uint64_t Region::search(uint64_t start, uint64_t address, size_t axis) const {
 
 void GlobalMemory::write(uint64_t address, const void* source, int bytes,
                          const Instruction& instruction) {
-  if (address < writable_.begin || address > writable_.end - bytes) admit(address, bytes, true);
+  if (!writable_.holds(address, bytes)) admit(address, bytes, true);
   Store& store = stores_.emplace_back(Store{&instruction, address, bytes, {}, {}});
   std::memcpy(store.before.data(), reinterpret_cast<void*>(address), bytes);
   std::memcpy(store.after.data(), source, bytes);
@@ -67,7 +67,7 @@ void GlobalMemory::admit(uint64_t address, int bytes, bool writes) {
     if (writes && !region.is_written) continue;
     const uint64_t run = region.run_at(address);
     if (run != 0 && address + bytes <= run + region.run_bytes) {
-      (writes ? writable_ : readable_) = {run, run + region.run_bytes};
+      (writes ? writable_ : readable_) = {run, region.run_bytes};
       return;
     }
   }

@@ -53,7 +53,7 @@ class GlobalMemory {
   explicit GlobalMemory(std::vector<Region> regions) : regions_(std::move(regions)) {}
 
   void read(uint64_t address, void* destination, int bytes) {
-    if (address < readable_.begin || address > readable_.end - bytes) admit(address, bytes, false);
+    if (!readable_.holds(address, bytes)) admit(address, bytes, false);
     std::memcpy(destination, reinterpret_cast<const void*>(address), bytes);
   }
 
@@ -67,8 +67,12 @@ class GlobalMemory {
  private:
   // The run that the last access lay in, since the next one usually does too.
   struct Run {
-    uint64_t begin = ~uint64_t{0};
-    uint64_t end = 0;
+    uint64_t begin = 0;
+    uint64_t size = 0;
+
+    bool holds(uint64_t address, uint64_t bytes) const {
+      return address - begin < size && bytes <= size - (address - begin);
+    }
   };
 
   void admit(uint64_t address, int bytes, bool writes);

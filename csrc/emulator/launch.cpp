@@ -8,9 +8,10 @@ namespace {
 constexpr uint32_t kMostThreads = 1024;
 constexpr size_t kArgumentAlignment = 16;  // LLVM widens loads up to it
 
-// NaN in every format, then a large number in every format. They differ in most bits.
+// NaN in every format. A maximum or a comparison can hide that, so there are two more: a large
+// number in every format, and zero.
 constexpr uint32_t kPoison = 0xffffffff;
-constexpr uint32_t kOtherPoison = 0x70007000;
+constexpr uint32_t kOtherPoisons[] = {0x70007000, 0};
 
 void check_limits(const Program& program, const Dispatch& dispatch, size_t argument_bytes) {
   const Chip& chip = program.chip;
@@ -53,6 +54,7 @@ void check_descriptor(const Program& program) {
       {field(descriptor.resources1, 12, 4), "directed rounding"},
       {fp32_denormals == 1 || fp32_denormals == 2, "one-sided flushing of fp32 denormals"},
       {field(descriptor.resources1, 18, 2) != 3, "flushing of 16-bit denormals"},
+      {field(descriptor.resources1, 26, 1), "clamping of fp16 overflow"},
       {4 * preload_end > program.kernel.argument_bytes, "a preload past its arguments"},
   };
   for (const auto& [is_asked, what] : requests) {
@@ -79,16 +81,18 @@ void run_checked(Workgroup& workgroup, const Extent& index, GlobalMemory& global
   const std::vector<Store> first = global.take_stores();
   if (workgroup.unwritten_reads().empty()) return;
 
-  GlobalMemory::undo(first);
-  workgroup.run(index, kOtherPoison);
-  const std::vector<Store> second = global.take_stores();
-  const auto [left, right] =
-      std::ranges::mismatch(first, second, [](const Store& a, const Store& b) {
-        return a.address == b.address && a.bytes == b.bytes && a.after == b.after;
-      });
-  if (left != first.end() || right != second.end()) {
-    fail(left != first.end() ? left->instruction->place() : right->instruction->place(),
-         " depends on an uninitialised read");
+  for (const uint32_t poison : kOtherPoisons) {
+    GlobalMemory::undo(first);
+    workgroup.run(index, poison);
+    const std::vector<Store> second = global.take_stores();
+    const auto [left, right] =
+        std::ranges::mismatch(first, second, [](const Store& a, const Store& b) {
+          return a.address == b.address && a.bytes == b.bytes && a.after == b.after;
+        });
+    if (left != first.end() || right != second.end()) {
+      fail(left != first.end() ? left->instruction->place() : right->instruction->place(),
+           " depends on an uninitialised read");
+    }
   }
 }
 

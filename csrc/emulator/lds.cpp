@@ -71,15 +71,17 @@ void Lds::write(uint32_t address, const void* source, int bytes, const Clock& cl
   for (uint32_t at = address; at < address + bytes; ++at) {
     const uint8_t value = static_cast<const uint8_t*>(source)[at - address];
     Writes& last = writes_[at];
-    // Waves that hold copies of one value all store it, which harms nobody.
+    // Waves that hold copies of one value all store it, which harms nobody. Like a read, it
+    // conflicts only with a write that changes the byte.
     if (last.stamp >= origin_ && data_[at] == value) {
       last.waves |= self;
+      if (!read_stamps_.empty()) read_stamps_[clock.wave][at] = now;
       continue;
     }
     for (int other = 0; other < std::ssize(read_stamps_); ++other) {
       if (other == clock.wave) continue;
       if (last.stamp >= unordered && last.waves >> other & 1) race("writes", at, other, "wrote");
-      if (read_stamps_[other][at] >= unordered) race("writes", at, other, "read");
+      if (read_stamps_[other][at] >= unordered) race("writes", at, other, "used");
     }
     data_[at] = value;
     last = {now, self};

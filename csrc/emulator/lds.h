@@ -14,9 +14,9 @@ struct Clock {
   uint32_t waits = 0;
 };
 
-// The hardware drops any write past the end of LDS, and Triton masks lanes with 0x7fffffff.
-// Nearer misses are faults here.
-inline bool is_masked_lds_address(uint32_t address) { return address - 0x7fffffffu < 1u << 24; }
+// The hardware drops any write past the end of LDS, and Triton masks lanes with 0x7fffffff, to
+// which an instruction may add its offset. Other misses are faults here.
+inline bool is_masked_lds_address(uint32_t address) { return address - 0x7fffffffu < 1u << 17; }
 
 class Lds {
  public:

@@ -39,7 +39,8 @@ void Wave::reset(uint32_t poison) {
   scalars.fill(poison);
   scalars_written_.reset();
   next = program.entry;
-  scc = is_waiting = has_ended = false;
+  scc_bit = poison & 1;
+  scc_written_ = is_waiting = has_ended = false;
   banks = 0;
   clock = {clock.wave};
 }
@@ -62,12 +63,12 @@ void Wave::run_dual(const Instruction& first, const Instruction& second) {
   result = held;
 }
 
-void Wave::note_unwritten(const char* place, uint64_t index) {
+void Wave::note_unwritten(const char* place, std::optional<uint64_t> index) {
   auto& notes = shared.unwritten_reads;
   if (notes.size() == kMostNotes) return;
   const std::string reader = current->place();
   if (std::ranges::none_of(notes, [&](const auto& note) { return note.ends_with(reader); })) {
-    notes.push_back(join(place, index, " by ", reader));
+    notes.push_back(join(place, index ? std::to_string(*index) : "", " by ", reader));
   }
 }
 
@@ -77,6 +78,16 @@ void Wave::set_exec(uint64_t mask) {
 }
 
 uint64_t Wave::vcc() { return mask({.kind = Kind::Scalar, .first = kVcc, .count = 2}); }
+
+bool Wave::scc() {
+  if (!scc_written_) note_unwritten("scc");
+  return scc_bit;
+}
+
+void Wave::set_scc(bool value) {
+  scc_written_ = true;
+  scc_bit = value;
+}
 
 uint32_t Wave::scalar_at(int index) {
   if (!scalars_written_.test(index)) note_unwritten("s", index);

@@ -33,7 +33,7 @@ struct VectorRegister {
 struct Registers {
   size_t next = 0;  // the program counter, as an index into the program
   std::array<uint32_t, kScalarRegisters> scalars = {};
-  bool scc = false;
+  bool scc_bit = false;
   uint8_t banks = 0;  // set by s_set_vgpr_msb
   std::vector<VectorRegister> vectors;
   std::vector<VectorRegister> scratch;  // one per dword of each lane's private memory
@@ -62,6 +62,8 @@ class Wave : public Registers {
   }
   void set_exec(uint64_t mask);
   uint64_t vcc();
+  bool scc();
+  void set_scc(bool value);
 
   uint32_t scalar_at(int index);
   void set_scalar_at(int index, uint32_t value);
@@ -87,7 +89,7 @@ class Wave : public Registers {
   void write_lds(uint32_t address, const void* source, int bytes);
 
   // Compilers read unwritten registers freely, so this is no fault unless a store depends on it.
-  void note_unwritten(const char* place, uint64_t index);
+  void note_unwritten(const char* place, std::optional<uint64_t> index = std::nullopt);
 
   Surroundings& shared;
   const Chip& chip;
@@ -102,6 +104,7 @@ class Wave : public Registers {
   void run_dual(const Instruction& first, const Instruction& second);
 
   std::bitset<kScalarRegisters> scalars_written_;
+  bool scc_written_ = false;
 };
 
 }  // namespace sdpa_rocm::emulator

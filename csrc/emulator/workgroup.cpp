@@ -94,9 +94,8 @@ bool Workgroup::can_run(Wave& wave) {
     ++wave.clock.waits;
     wave.is_waiting = false;
   }
-  LoopWatch& watch = watches_[wave.clock.wave];
-  if (watch.is_spinning && watch.progress_seen != progress(wave)) watch = {};
-  return !watch.is_spinning;
+  // A spinning wave makes way for the others, unless they need it at a barrier in its loop.
+  return !is_spinning(wave) || watches_[wave.clock.wave].signals_seen != wave.clock.signals;
 }
 
 void Workgroup::advance(Wave& wave) {
@@ -111,20 +110,26 @@ void Workgroup::advance(Wave& wave) {
   if (++instructions % kInstructionsPerInterruptCheck == 0) dispatch_.check_interrupt();
 }
 
-uint64_t Workgroup::progress(const Wave& wave) const {
-  return shared_.lds.changes() + shared_.global.store_count() + wave.clock.signals;
+uint64_t Workgroup::progress() const {
+  return shared_.lds.changes() + shared_.global.store_count();
+}
+
+bool Workgroup::is_spinning(const Wave& wave) const {
+  const LoopWatch& watch = watches_[wave.clock.wave];
+  return watch.is_spinning && watch.progress_seen == progress();
 }
 
 void Workgroup::watch_loop(const Wave& wave) {
   LoopWatch& watch = watches_[wave.clock.wave];
-  if (++watch.laps < kFirstWatchedLap) return;
+  if (++watch.laps < kFirstWatchedLap || is_spinning(wave)) return;
   if (std::has_single_bit(watch.laps)) {
-    watch.seen = wave;
-    watch.progress_seen = progress(wave);
-  } else {
-    watch.is_spinning =
-        watch.progress_seen == progress(wave) && watch.seen == static_cast<const Registers&>(wave);
+    watch = {watch.laps, wave, progress(), wave.clock.signals};
+    return;
   }
+  watch.is_spinning =
+      watch.progress_seen == progress() && watch.seen == static_cast<const Registers&>(wave);
+  const auto is_idle = [&](const Wave& other) { return other.has_ended || is_spinning(other); };
+  if (std::ranges::all_of(waves_, is_idle)) report_deadlock();
 }
 
 void Workgroup::report_deadlock() const {

@@ -42,6 +42,7 @@ class Workgroup {
     uint64_t laps = 0;
     Registers seen;
     uint64_t progress_seen = 0;
+    uint32_t signals_seen = 0;
     bool is_spinning = false;
   };
 
@@ -49,7 +50,8 @@ class Workgroup {
   bool can_run(Wave& wave);
   void advance(Wave& wave);
   void watch_loop(const Wave& wave);
-  uint64_t progress(const Wave& wave) const;
+  uint64_t progress() const;
+  bool is_spinning(const Wave& wave) const;
   [[noreturn]] void report_deadlock() const;
 
   const Dispatch& dispatch_;

@@ -85,8 +85,8 @@ std::optional<uint8_t> banks_set_by(const Instruction& instruction) {
 
 void add_control(Table& table) {
   table.add("s_branch", {.run = jump, .roles = "*", .flow = Flow::Jump});
-  table.add("s_cbranch_scc0", branch_if([](Wave& wave) { return !wave.scc; }));
-  table.add("s_cbranch_scc1", branch_if([](Wave& wave) { return wave.scc; }));
+  table.add("s_cbranch_scc0", branch_if([](Wave& wave) { return !wave.scc(); }));
+  table.add("s_cbranch_scc1", branch_if([](Wave& wave) { return wave.scc(); }));
   table.add("s_cbranch_vccz", branch_if([](Wave& wave) { return wave.vcc() == 0; }));
   table.add("s_cbranch_vccnz", branch_if([](Wave& wave) { return wave.vcc() != 0; }));
   table.add("s_cbranch_execz", branch_if([](Wave& wave) { return wave.exec() == 0; }));

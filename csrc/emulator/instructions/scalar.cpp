@@ -9,7 +9,7 @@ namespace {
 template <typename T>
 T fetch(Wave& wave, const Instruction& instruction, size_t index) {
   if constexpr (std::is_same_v<T, Scc>) {
-    return {{}, wave.scc};
+    return {{}, wave.scc()};
   } else if constexpr (std::is_base_of_v<Implicit, T>) {
     return {{}, fetch<decltype(T::value)>(wave, instruction, 0)};
   } else if constexpr (sizeof(T) == 8) {
@@ -23,10 +23,10 @@ T fetch(Wave& wave, const Instruction& instruction, size_t index) {
 template <typename T>
 void commit(Wave& wave, const Instruction& instruction, T result) {
   if constexpr (std::is_same_v<T, bool>) {
-    wave.scc = result;
+    wave.set_scc(result);
   } else if constexpr (kIsFlagged<T>) {
     commit(wave, instruction, result.value);
-    wave.scc = result.flag;
+    wave.set_scc(result.flag);
   } else if constexpr (std::is_same_v<T, float>) {
     wave.set_scalar(instruction[0], bits_of(wave.flushes_denormals ? flushed(result) : result));
   } else {
@@ -71,7 +71,7 @@ void and_saveexec(Wave& wave, const Instruction& instruction) {
   const u64 before = wave.exec();
   wave.set_exec(before & fetch<T>(wave, instruction, 1));
   wave.set_scalar(instruction[0], before);
-  wave.scc = wave.exec() != 0;
+  wave.set_scc(wave.exec() != 0);
 }
 
 template <typename T>
