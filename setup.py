@@ -40,10 +40,12 @@ class BuildAndRecordPyTorch(BuildExtension):
         record.write_text(torch.__version__, encoding="utf-8")
 
 
-def extension(name: str, folder: str, *flags: str) -> Extension:
+def extension(name: str, folders: list[str], *flags: str) -> Extension:
     return CppExtension(
         name,
-        sources=sorted(str(path) for path in Path("csrc", folder).rglob("*.cpp")),
+        sources=sorted(
+            str(path) for folder in folders for path in Path("csrc", folder).rglob("*.cpp")
+        ),
         depends=sorted(str(path) for path in Path("csrc").rglob("*.h")),
         include_dirs=[os.path.abspath("csrc/hip"), os.path.abspath("csrc")],
         libraries=["dl"],
@@ -55,9 +57,9 @@ def extension(name: str, folder: str, *flags: str) -> Extension:
 
 setup(
     ext_modules=[
-        extension("torch_sdpa_rocm._C", "hip", "-O2"),
+        extension("torch_sdpa_rocm._C", ["hip", "asm_loader"], "-O2"),
         # The host compiler must not fuse what the emulated program rounds twice.
-        extension("torch_sdpa_rocm.testing._emulator", "emulator", "-O3", "-ffp-contract=off"),
+        extension("torch_sdpa_rocm.testing._emulator", ["emulator"], "-O3", "-ffp-contract=off"),
     ],
     cmdclass={"build_ext": BuildAndRecordPyTorch},
 )

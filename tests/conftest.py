@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import torch_sdpa_rocm
+from support import aiter
 from support.launch_check import checking_launches
 from support.mock_hip import MockHip, skip_unless_buildable
 from support.native import build_mock_hip
@@ -64,6 +65,9 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "launches_nothing: every call is refused or empty")
     for name in ("SDPA_ROCM_BACKEND", "SDPA_ROCM_CHECK_LENGTHS", "SDPA_ROCM_LOG"):
         os.environ.pop(name, None)
+    # Tests choose AITER's files themselves, whatever is installed.
+    os.environ["TESTED_AITER_DIR"] = aiter.CHOSEN_DIRECTORY
+    os.environ["AITER_ASM_DIR"] = "no-aiter"
 
 
 def pytest_generate_tests(metafunc):

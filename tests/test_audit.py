@@ -143,9 +143,10 @@ def test_the_command_is_clean_on_all_three_targets():
     skip_unless_buildable("gfx1250")
     result = run_command("audit", "--json")
     report = json.loads(result.stdout)
-    assert (result.returncode, report["ok"], len(report["kernels"])) == (0, True, 12)
+    assert (result.returncode, report["ok"], len(report["kernels"])) == (0, True, 18)
     for kernel in report["kernels"]:
-        assert kernel["matrix_instructions"] and kernel["cross_lane_steps"]
+        is_forward = kernel["name"].startswith("forward")
+        assert bool(kernel["matrix_instructions"] and kernel["cross_lane_steps"]) == is_forward
 
 
 @pytest.mark.parametrize("fault", ["inline assembly", "WMMA hazard"])
@@ -159,4 +160,4 @@ def test_the_command_fails_on_a_bundled_kernel_with(tmp_path, fault):
     write_kernel(tmp_path, dataclasses.replace(kernel, **planted[fault]))
     result = run_command("audit", "--arch", "gfx1250", SDPA_ROCM_BUNDLE_DIR=tmp_path)
     assert result.returncode == 1 and fault in result.stdout
-    assert result.stdout.endswith("Kernels with problems: 1 of 4.\n")
+    assert result.stdout.endswith("Kernels with problems: 1 of 6.\n")

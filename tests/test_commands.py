@@ -25,7 +25,7 @@ def test_info_names_the_gpu_as_pytorch_does():
     assert f"{properties.name} ({expected})" in run_command("info").stdout
 
 
-@pytest.mark.parametrize("command", ["info", "precompile", "audit"])
+@pytest.mark.parametrize("command", ["info", "precompile", "audit", "qualify"])
 def test_help(command):
     result = run_command(command, "--help")
     assert result.returncode == 0 and "--json" in result.stdout

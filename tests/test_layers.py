@@ -14,6 +14,7 @@ PYTHON_LAYERS = [
     "kernels",
     "generator",
     "_C",
+    "asm",
     "_extension",
     "ops",
     "_backends",
@@ -47,7 +48,7 @@ def test_python_imports(path):
             imported = rest.partition(".")[0].replace("__version__", "__init__")
             assert imported in allowed, name
             # The oracle shares no code with a backend.
-            assert imported != "reference" or layer == "__init__", name
+            assert imported != "reference" or layer in ("__init__", "testing"), name
         assert top != "torch" or layer not in ("kernels", "generator"), name
         assert top not in ("tests", "support", "benchmarks"), name
 
@@ -58,7 +59,8 @@ def test_cpp_includes(layer):
     for path in (ROOT / "csrc/hip" / layer).iterdir():
         source = path.read_text()
         for folder in re.findall(r'#include "(.*)/', source):
-            assert folder in CPP_LAYERS[: CPP_LAYERS.index(layer)], path
+            below = CPP_LAYERS[: CPP_LAYERS.index(layer)]
+            assert folder in below + ["asm_loader"] * ("problem" in below), path
         assert "pybind11" not in source or path.name == "python_module.cpp", path
 
 
@@ -66,7 +68,7 @@ def test_nothing_depends_on_the_emulator():
     for path in (ROOT / "csrc").rglob("*.*"):
         included = re.findall(r'#include "(\w+)/', path.read_text())
         assert "emulator" not in included, path
-        if path.is_relative_to(ROOT / "csrc/emulator"):
+        if not path.is_relative_to(ROOT / "csrc/hip"):
             assert set(included) <= {"code_object", "runtime", "instructions"}, path
 
 

@@ -47,23 +47,23 @@ cpu, D 300, forced asm: sdpa_rocm: backend 'asm' was forced but cannot serve thi
 cpu, D 300, forced generated: sdpa_rocm: backend 'generated' was forced but cannot serve this call: the tensors are on the CPU
 cpu, D 300, forced reference: reference
 gfx942, D 64, forced None: generated forward_bf16_d64
-gfx942, D 64, forced asm: sdpa_rocm: backend 'asm' was forced but cannot serve this call: this release does not dispatch ASM kernels
+gfx942, D 64, forced asm: sdpa_rocm: backend 'asm' was forced but cannot serve this call: AITER has no kernel for D 64 and Dv 64 on gfx942
 gfx942, D 64, forced generated: generated forward_bf16_d64
 gfx942, D 64, forced reference: reference
 gfx950, D 64, forced None: generated forward_bf16_d64
-gfx950, D 64, forced asm: sdpa_rocm: backend 'asm' was forced but cannot serve this call: this release does not dispatch ASM kernels
+gfx950, D 64, forced asm: sdpa_rocm: backend 'asm' was forced but cannot serve this call: AITER has no kernel for D 64 and Dv 64 on gfx950
 gfx950, D 64, forced generated: generated forward_bf16_d64
 gfx950, D 64, forced reference: reference
 gfx1250, D 64, forced None: generated forward_bf16_d64
-gfx1250, D 64, forced asm: sdpa_rocm: backend 'asm' was forced but cannot serve this call: this release does not dispatch ASM kernels
+gfx1250, D 64, forced asm: sdpa_rocm: backend 'asm' was forced but cannot serve this call: there is no no-aiter/gfx1250/fmha_fwd_bf16/fmha_bf16_pertokenBf16_hd64_128x256.co
 gfx1250, D 64, forced generated: generated forward_bf16_d64
 gfx1250, D 64, forced reference: reference
 gfx942, D 257, forced None: sdpa_rocm: the head dimensions of query and value must be at most 256 on a GPU, got 257 and 257
-gfx942, D 257, forced asm: sdpa_rocm: backend 'asm' was forced but cannot serve this call: this release does not dispatch ASM kernels
+gfx942, D 257, forced asm: sdpa_rocm: backend 'asm' was forced but cannot serve this call: AITER has no kernel for D 257 and Dv 257 on gfx942
 gfx942, D 257, forced generated: sdpa_rocm: backend 'generated' was forced but cannot serve this call: the head dimensions of query and value must be at most 256 on a GPU, got 257 and 257
 gfx942, D 257, forced reference: reference
 gfx90a, D 64, forced None: sdpa_rocm: device 3 is gfx90a; the supported AMD GPUs are gfx942, gfx950, gfx1250
-gfx90a, D 64, forced asm: sdpa_rocm: backend 'asm' was forced but cannot serve this call: this release does not dispatch ASM kernels
+gfx90a, D 64, forced asm: sdpa_rocm: backend 'asm' was forced but cannot serve this call: device 3 is gfx90a; the supported AMD GPUs are gfx942, gfx950, gfx1250
 gfx90a, D 64, forced generated: sdpa_rocm: backend 'generated' was forced but cannot serve this call: device 3 is gfx90a; the supported AMD GPUs are gfx942, gfx950, gfx1250
 gfx90a, D 64, forced reference: reference""",
     )
@@ -116,7 +116,7 @@ def test_explanation_prints_well(hip):
         """\
 backend:  generated
 kernels:  forward_bf16_d64
-declined: asm (this release does not dispatch ASM kernels)
+declined: asm (AITER has no kernel for D 64 and Dv 64 on gfx942)
 declined: reference (it runs only when forced)""",
     )
 

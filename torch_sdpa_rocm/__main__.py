@@ -4,9 +4,9 @@ import argparse
 import json
 import sys
 
-from ._commands import audit, info, precompile
+from ._commands import audit, info, precompile, qualify
 
-COMMANDS = {"info": info, "precompile": precompile, "audit": audit}
+COMMANDS = {"info": info, "precompile": precompile, "audit": audit, "qualify": qualify}
 
 
 def main() -> int:

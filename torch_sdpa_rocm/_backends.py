@@ -33,11 +33,11 @@ def explain(
     its reason). A call that `attention` would refuse raises the same error.
     """
     with torch.no_grad():
-        backend, specs, declined, reasons = torch.ops._sdpa_rocm.explain(
+        backend, kernels, declined, reasons = torch.ops._sdpa_rocm.explain(
             query, key, value, **arguments
         )
-    kernels = [KernelSpec(**json.loads(spec)).name for spec in specs]
-    return Explanation(backend, kernels, dict(zip(declined, reasons, strict=True)))
+    names = [k if isinstance(k, str) else KernelSpec(**k).name for k in map(json.loads, kernels)]
+    return Explanation(backend, names, dict(zip(declined, reasons, strict=True)))
 
 
 @contextlib.contextmanager

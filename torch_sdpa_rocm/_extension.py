@@ -29,7 +29,9 @@ def _check_build() -> None:
 _check_build()
 
 from . import _C as native  # noqa: E402
+from .asm.files import file_for_dispatcher  # noqa: E402
 
 native.set_kernel_source(kernel_for_dispatcher)
+native.set_asm_source(file_for_dispatcher)
 
 __all__ = ["native"]

@@ -63,8 +63,18 @@ class CodeObject {
     if (!image.starts_with(ELFMAG)) throw std::runtime_error("it is no ELF file");
     header_ = read<Elf64_Ehdr>(image, 0);
     if (header_.e_machine != EM_AMDGPU) throw std::runtime_error("it is not for an AMD GPU");
+    if (header_.e_ident[EI_CLASS] != ELFCLASS64 || header_.e_shentsize != sizeof(Elf64_Shdr) ||
+        header_.e_phentsize != sizeof(Elf64_Phdr) || header_.e_type != ET_DYN) {
+      throw std::runtime_error("it is no linked 64-bit code object");
+    }
     for (int i = 0; i < header_.e_shnum; ++i) {
       sections_.push_back(read<Elf64_Shdr>(image, header_.e_shoff + i * sizeof(Elf64_Shdr)));
+      if (sections_.back().sh_type != SHT_NOBITS) contents(sections_.back());
+    }
+    // The runtime is given no size, so all that it will read must be known to lie in the file.
+    for (int i = 0; i < header_.e_phnum; ++i) {
+      const auto segment = read<Elf64_Phdr>(image, header_.e_phoff + i * sizeof(Elf64_Phdr));
+      slice(image, segment.p_offset, segment.p_filesz);
     }
   }
 

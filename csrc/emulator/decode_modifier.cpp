@@ -34,13 +34,15 @@ void set_dpp(Instruction& instruction, Value value) {
   const int amount = value.empty()            ? 0
                      : value.starts_with('[') ? parse_list(value, 2)
                                               : parse_integer(value);
-  for (int lane = 0; lane < 16; ++lane) dpp(instruction).source[lane] = source_of(lane, amount);
+  for (int lane = 0; lane < kMostLanes; ++lane)
+    dpp(instruction).source[lane] = source_of(lane, amount);
 }
 
-constexpr int quad_perm(int lane, int picks) { return (lane & 12) | (picks >> 2 * (lane & 3) & 3); }
-constexpr int row_shl(int lane, int amount) { return lane + amount; }
-constexpr int row_shr(int lane, int amount) { return lane - amount; }
-constexpr int row_ror(int lane, int amount) { return (lane - amount) & 15; }
+constexpr int quad_perm(int lane, int picks) { return (lane & ~3) | (picks >> 2 * (lane & 3) & 3); }
+constexpr int row_shl(int lane, int amount) { return lane % 16 + amount < 16 ? lane + amount : -1; }
+constexpr int row_shr(int lane, int amount) { return lane % 16 >= amount ? lane - amount : -1; }
+constexpr int row_ror(int lane, int amount) { return (lane & ~15) | ((lane - amount) & 15); }
+constexpr int row_bcast(int lane, int last) { return (lane & ~last) - 1; }
 constexpr int row_xmask(int lane, int mask) { return lane ^ mask; }
 constexpr int row_mirror(int lane, int) { return lane ^ 15; }
 constexpr int row_half_mirror(int lane, int) { return lane ^ 7; }
@@ -92,6 +94,7 @@ const std::map<std::string_view, Modifier> kModifiers{
     {"matrix_a_reuse", {kOperandReuse, changes_no_result}},
     {"matrix_b_reuse", {kOperandReuse, changes_no_result}},
 
+    {"clamp", {kClamp, [](I& i, Value) { i.modifiers.clamp = true; }}},
     {"bitop3", {kTruthTable, [](I& i, Value v) { i.modifiers.truth_table = parse_integer(v); }}},
     {"op_sel", {kHalves | kOpSel, set_op_sel}},
     {"op_sel_hi", {kPacked, [](I& i, Value v) { i.modifiers.op_sel_hi = parse_list(v); }}},
@@ -107,6 +110,7 @@ const std::map<std::string_view, Modifier> kModifiers{
     {"row_shl", {kDpp, set_dpp<row_shl>}},
     {"row_shr", {kDpp, set_dpp<row_shr>}},
     {"row_ror", {kDpp, set_dpp<row_ror>}},
+    {"row_bcast", {kDpp, set_dpp<row_bcast>}},
     {"row_xmask", {kDpp, set_dpp<row_xmask>}},
     {"row_mirror", {kDpp, set_dpp<row_mirror>}},
     {"row_half_mirror", {kDpp, set_dpp<row_half_mirror>}},

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "chip.h"
 #include "fault.h"
 
 namespace sdpa_rocm::emulator {
@@ -46,9 +47,9 @@ struct Operand {
   int vector_index(uint8_t banks) const { return first + 256 * (banks >> 2 * bank_field & 3); }
 };
 
-// Data-parallel primitives: the first source comes from another lane of the same row of 16.
+// Data-parallel primitives: the first source comes from another lane, mostly of its row of 16.
 struct Dpp {
-  std::array<int8_t, 16> source;  // outside 0..15 if there is none
+  std::array<int8_t, kMostLanes> source;  // negative if there is none
   uint8_t row_mask = 15;
   uint8_t bank_mask = 15;
   bool zero_if_missing = false;
@@ -70,6 +71,7 @@ enum Accepts : uint32_t {
   kIntoLds = 1 << 10,
   kScaledOffset = 1 << 11,
   kOperandReuse = 1 << 12,
+  kClamp = 1 << 13,
 };
 
 // What one lane of a memory instruction moves.
@@ -110,6 +112,7 @@ struct Modifiers {
   std::optional<uint8_t> op_sel_hi;  // its default depends on the opcode
   uint8_t neg_lo = 0;
   uint8_t neg_hi = 0;
+  bool clamp = false;
   bool offen = false;
   bool idxen = false;
   bool scale_offset = false;

@@ -48,6 +48,9 @@ static_assert(ours::kLaunchEnd == LAST_DIGIT(HIP_LAUNCH_PARAM_END));
 static_assert(ours::kCaptureStatusNone == hipStreamCaptureStatusNone);
 static_assert(sizeof(ours::DeviceProperties) == sizeof(hipDeviceProp_tR0600));
 static_assert(alignof(ours::DeviceProperties) == alignof(hipDeviceProp_tR0600));
+static_assert(offsetof(ours::DeviceProperties, name) == offsetof(hipDeviceProp_tR0600, name));
+static_assert(offsetof(ours::DeviceProperties, compute_units) ==
+              offsetof(hipDeviceProp_tR0600, multiProcessorCount));
 static_assert(offsetof(ours::DeviceProperties, architecture) ==
               offsetof(hipDeviceProp_tR0600, gcnArchName));
 #else

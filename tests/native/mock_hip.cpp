@@ -31,7 +31,8 @@ hipError_t hipGetDevice(int* device) { return forward(__func__, device); }
 hipError_t hipSetDevice(int device) { return forward(__func__, device); }
 hipError_t hipGetDevicePropertiesR0600(hipDeviceProp_tR0600* properties, int device) {
   std::memset(properties, 'x', sizeof(*properties));
-  return forward(__func__, properties->gcnArchName, device);
+  return forward(__func__, properties->gcnArchName, properties->name,
+                 &properties->multiProcessorCount, device);
 }
 hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus* status) {
   return forward(__func__, stream, status);
@@ -47,6 +48,6 @@ hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned grid_x, unsign
                                  unsigned grid_z, unsigned block_x, unsigned block_y,
                                  unsigned block_z, unsigned shared_bytes, hipStream_t,
                                  void** parameters, void** extra) {
-  return forward(__func__, function, grid_x, grid_y * grid_z, block_x, block_y * block_z,
+  return forward(__func__, function, grid_x, grid_y, grid_z, block_x, block_y * block_z,
                  shared_bytes, parameters, extra);
 }

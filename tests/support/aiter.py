@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,8 +15,8 @@ from torch_sdpa_rocm.generator.store import cache_directory
 
 WHEEL = "amd-aiter==0.1.7.post2.dev18"
 WHEEL_SHA256 = "fe139d74438217c35e87e3b961166bac8db2d381eadccb371da2e63615f05a31"
-# Read once, so that tests may change the environment.
-CHOSEN_DIRECTORY = os.environ.get("AITER_ASM_DIR")
+# conftest.py replaces AITER_ASM_DIR, and hands its value on to pytest's workers under this name.
+CHOSEN_DIRECTORY = os.environ.get("TESTED_AITER_DIR", os.environ.get("AITER_ASM_DIR", ""))
 UNPACKED = cache_directory() / f"aiter-{WHEEL_SHA256[:16]}"
 
 
@@ -47,3 +48,8 @@ def chip_directory(source, chip):
     if not directory.is_dir():
         pytest.skip(f"AITER_ASM_DIR holds no files for {chip}")
     return directory
+
+
+def copy_of_the_wheel(folder, chip="gfx950"):
+    """Returns the folder of the forward kernels, in a copy that a test may damage."""
+    return shutil.copytree(wheel_directory() / chip / "fmha_v3_fwd", folder / chip / "fmha_v3_fwd")

@@ -20,7 +20,7 @@ class _LaunchCheck(TorchDispatchMode):
         results = operator(*arguments, **keywords)
         names = [argument.name for argument in operator._schema.arguments]
         named = explain(**dict(zip(names, arguments, strict=False))).kernels
-        assert self.emulation.launches[earlier:] == list(named)
+        assert list(dict.fromkeys(self.emulation.launches[earlier:])) == named
         return results
 
 

@@ -8,12 +8,14 @@ import contextlib
 import ctypes
 import itertools
 import json
+import re
 import threading
 from dataclasses import dataclass
 
 import pytest
 
 from torch_sdpa_rocm._extension import native
+from torch_sdpa_rocm.asm.files import file_for_dispatcher
 from torch_sdpa_rocm.generator.compiler import alignment_promises, signature, triton_version
 from torch_sdpa_rocm.generator.spec import KernelSpec
 from torch_sdpa_rocm.generator.store import kernel_for_dispatcher
@@ -28,7 +30,11 @@ DEVICES = [
     "gfx1250",
     "gfx90a:sramecc+:xnack-",
     "gfx942",
+    "gfx942",
+    "gfx942",
 ]
+# The name and the compute units, where they matter.
+PRODUCTS = {5: ("", 80), 6: ("AMD Instinct MI308X", 20)}
 INVALID_VALUE = 1
 Handler = ctypes.CFUNCTYPE(
     ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint64), ctypes.c_int
@@ -40,7 +46,15 @@ class Launch:
     kernel: str
     device: int
     workgroups: int
-    arguments: dict
+    arguments: dict | bytes
+
+
+@dataclass
+class AsmCode:
+    name: str
+    architecture: str
+    symbol: str
+    code: bytes
 
 
 def architecture(device):
@@ -76,6 +90,8 @@ class MockHip:
     def reset(self):
         native.clear_plans()
         native.set_kernel_source(self.find_kernel)
+        native.set_asm_source(self.find_asm_file)
+        self._offered = []  # all that the dispatcher may load
         self.calls = collections.Counter()
         self.launches = []
         self.failing = set()
@@ -100,8 +116,17 @@ class MockHip:
 
     def find_kernel(self, architecture, spec_json):
         kernel = kernel_for_dispatcher(architecture, spec_json)
-        self._thread.loading = kernel, KernelSpec(**json.loads(spec_json))
+        self._offered.append((kernel, KernelSpec(**json.loads(spec_json))))
         return kernel
+
+    def find_asm_file(self, kernel):
+        file = file_for_dispatcher(kernel)
+        if file.refusal is None:
+            (symbol,) = set(re.findall(rb"_ZN5aiter\w+E", file.code))
+            self._offered.append(
+                (AsmCode(kernel.file, kernel.architecture, symbol.decode(), file.code), None)
+            )
+        return file
 
     def _handle(self, function, words, count):
         name = function.decode()
@@ -129,15 +154,23 @@ class MockHip:
     def hipSetDevice(self, device):
         self._thread.device = device
 
-    def hipGetDevicePropertiesR0600(self, name, device):
+    def hipGetDevicePropertiesR0600(self, name, product, units, device):
+        product_name, count = PRODUCTS.get(device, ("AMD Instinct", 304))
+        (ctypes.c_char * 256).from_address(product).value = product_name.encode()
+        ctypes.c_int.from_address(units).value = count
         (ctypes.c_char * 256).from_address(name).value = DEVICES[device].encode()
 
     def hipStreamIsCapturing(self, stream, result):
         ctypes.c_int.from_address(result).value = self.capturing
 
     def hipModuleLoadData(self, result, image):
-        kernel, spec = self._thread.loading
-        assert ctypes.string_at(image, len(kernel.code)) == kernel.code
+        header = ctypes.string_at(image, 64)  # It gives the file's size.
+        kernel, spec = next(
+            (kernel, spec)
+            for kernel, spec in reversed(self._offered)
+            if kernel.code.startswith(header)
+            and ctypes.string_at(image, len(kernel.code)) == kernel.code
+        )
         assert kernel.architecture == architecture(self.current_device)
         handle = next(self._handles)
         self.modules[handle] = kernel, spec, self.current_device
@@ -158,21 +191,25 @@ class MockHip:
         ctypes.c_uint64.from_address(result).value = handle
 
     def hipModuleLaunchKernel(
-        self, handle, workgroups, grid_yz, threads, block_yz, shared_bytes, parameters, extra
+        self, handle, x, y, z, threads, block_yz, shared_bytes, parameters, extra
     ):
         kernel, spec = self._module_on_current_device(handle)
-        assert (grid_yz, block_yz, extra) == (1, 1, 0)
-        assert (threads, shared_bytes) == (kernel.threads, kernel.shared_bytes)
-        assert 0 < workgroups * threads < 2**32
-        addresses = (ctypes.c_uint64 * len(kernel.parameters)).from_address(parameters)
-        values = {
-            name: int.from_bytes(ctypes.string_at(address, size), "little")
-            for (name, size), address in zip(kernel.parameters, addresses, strict=True)
-        }
-        self.launches.append(Launch(kernel.name, self.current_device, workgroups, values))
-        check_alignment_promises(spec, values)
-        if count := min(workgroups, self.most_workgroups):
+        assert block_yz == 1 and 0 < x * threads < 2**32
+        if spec is None:
+            _, buffer, _, size, _ = (ctypes.c_uint64 * 5).from_address(extra)
+            values = ctypes.string_at(buffer, ctypes.c_size_t.from_address(size).value)
+        else:
+            assert (y, z, threads, shared_bytes) == (1, 1, kernel.threads, kernel.shared_bytes)
+            addresses = (ctypes.c_uint64 * len(kernel.parameters)).from_address(parameters)
+            values = {
+                name: int.from_bytes(ctypes.string_at(address, size), "little")
+                for (name, size), address in zip(kernel.parameters, addresses, strict=True)
+            }
+            check_alignment_promises(spec, values)
+        self.launches.append(Launch(kernel.name, self.current_device, x * y * z, values))
+        if count := min(x, self.most_workgroups):
             chip = kernel.architecture
+            forms = ctypes.c_void_p(parameters), ctypes.c_void_p(extra)
             with emulate(chip), raw_launch.loaded(chip, kernel.code, kernel.symbol) as function:
-                shape = count, 1, 1, threads, 1, 1, shared_bytes
-                raw_launch.call("hipModuleLaunchKernel", function, *shape, None, addresses, None)
+                shape = count, y, z, threads, 1, 1, shared_bytes
+                raw_launch.call("hipModuleLaunchKernel", function, *shape, None, *forms)

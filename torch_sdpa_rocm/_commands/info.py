@@ -11,8 +11,11 @@ import torch
 
 from .. import __version__
 from .._extension import native
+from ..asm.files import examine
+from ..asm.locations import HOW_TO_GET_AITER, asm_directory
 from ..generator.kernel import UnusableKernelFile, read_kernel
 from ..generator.store import bundle_directory, cache_directory, has_triton, stale_caches
+from ..generator.targets import AMD_ARCHITECTURES
 from ..testing._disassembler import find_disassembler
 
 
@@ -58,6 +61,28 @@ def _bundle(directory: Path, problems: list[str]) -> dict[str, Any]:
     return {"directory": str(directory), "kernels": dict(kernels)}
 
 
+def _asm_files(architecture: str) -> dict[str, Any]:
+    files = [examine(k) for k in native.asm_catalog() if k.architecture == architecture]
+    found = [file for file in files if file.state != "missing"]
+    return {
+        "directory": str(asm_directory(architecture)) if found else None,
+        "trusted": dict(Counter(file.reason for file in found if file.state == "trusted")),
+        "unused": [file.reason for file in found if file.state != "trusted"],
+    }
+
+
+def _describe_asm(by_architecture: dict[str, Any]) -> list[tuple[str, str]]:
+    if not any(files["directory"] for files in by_architecture.values()):
+        return [("AITER", f"not found. For AMD's ASM kernels, {HOW_TO_GET_AITER}")]
+    rows = []
+    for name, files in by_architecture.items():
+        trusted = ", ".join(f"{count} ({why})" for why, count in files["trusted"].items())
+        found = f"{files['directory']}; trusted files: {trusted or 'none'}"
+        rows.append((f"AITER {name}", found if files["directory"] else "no files"))
+        rows += [("Unused file", reason) for reason in files["unused"]]
+    return rows
+
+
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     problems: list[str] = []
     directory = bundle_directory()
@@ -79,11 +104,14 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         "triton": _triton_version(),
         "disassembler": _disassembler(),
         "gpus": gpus,
+        "asm": {name: _asm_files(name) for name in AMD_ARCHITECTURES},
         "cache": str(cache_directory()),
         "stale_caches": [str(path) for path in stale_caches()],
         "bundle": bundle,
         "settings": {
-            name: value for name, value in os.environ.items() if name.startswith("SDPA_ROCM_")
+            name: value
+            for name, value in os.environ.items()
+            if name.startswith(("SDPA_ROCM_", "AITER_ASM_DIR"))
         },
         "problems": problems,
     }
@@ -100,6 +128,7 @@ def describe(report: dict[str, Any]) -> str:
     rows += [
         (f"GPU {gpu['index']}", f"{gpu['name']} ({gpu['architecture']})") for gpu in report["gpus"]
     ] or [("GPU", "none found; CPU tensors work")]
+    rows += _describe_asm(report["asm"])
     rows.append(("Cache", report["cache"]))
     rows += [("Stale cache", f"{path} (unused; safe to delete)") for path in report["stale_caches"]]
     if bundle := report["bundle"]:

@@ -10,7 +10,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, TypeVar
 
-from ..generator.spec import BIAS_LAYOUTS, DTYPES, LARGEST_HEAD_DIM, SCORINGS, KernelSpec
+from ..generator.spec import (
+    BIAS_LAYOUTS,
+    DTYPES,
+    LARGEST_HEAD_DIM,
+    SCORINGS,
+    KernelSpec,
+    asm_helper_specs,
+)
 
 BAR_WIDTH = 30
 MOST_DEFAULT_JOBS = 8
@@ -81,7 +88,12 @@ def for_each_kernel(
     architectures: list[str],
     arguments: argparse.Namespace,
 ) -> Iterator[Result]:
-    jobs = list(dict.fromkeys(itertools.product(architectures, _requested_specs(arguments))))
+    wanted = (
+        (architecture, spec)
+        for architecture in architectures
+        for spec in _requested_specs(arguments) + asm_helper_specs(architecture)
+    )
+    jobs = list(dict.fromkeys(wanted))
     _show_progress(0, len(jobs))
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
         for done, result in enumerate(pool.map(work, *zip(*jobs, strict=True)), 1):

@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel, make_backend
 
 from ..kernels.arguments import Bias, Constants, Rows
+from ..kernels.asm_helpers import asm_finish, asm_prepare
 from ..kernels.forward import attention_forward
 from .kernel import Kernel, source_digest
 from .spec import ELEMENT_BYTES, KernelSpec
@@ -19,6 +20,7 @@ from .targets import Target
 from .tile_table import Tiles
 from .wmma_spacing import with_wmma_spacing
 
+SOURCES = {"forward": attention_forward, "asm_prepare": asm_prepare, "asm_finish": asm_finish}
 VECTOR_BYTES = 16
 NVIDIA_REGISTERS_PER_LANE = 512
 
@@ -71,15 +73,16 @@ def constants(spec: KernelSpec, tiles: Tiles) -> Constants:
 
 def signature(spec: KernelSpec) -> dict[str, Any]:
     """Each parameter's Triton type; a record's is the same record, holding its fields' types."""
-    annotations = get_type_hints(attention_forward.fn)
+    source = SOURCES[spec.kind]
+    annotations = get_type_hints(source.fn)
     bias_element = "i8" if spec.bias_dtype in ("bool", "none") else spec.bias_dtype
     types: dict[str, Any] = {"logsumexp": "*fp32", "C": "constexpr"}
-    for name in set(attention_forward.arg_names) - set(types):
+    for name in set(source.arg_names) - set(types):
         record = annotations[name]
         element = bias_element if record is Bias else spec.dtype
         fields = get_type_hints(record, include_extras=True).values()
         types[name] = record(*(f.__metadata__[0].replace("element", element) for f in fields))
-    return {name: types[name] for name in attention_forward.arg_names}
+    return {name: types[name] for name in source.arg_names}
 
 
 def alignment_promises(spec: KernelSpec) -> dict[tuple[int, int], list[list[Any]]]:
@@ -95,12 +98,14 @@ def alignment_promises(spec: KernelSpec) -> dict[tuple[int, int], list[list[Any]
         aligned["bias"] = (VECTOR_BYTES, ELEMENT_BYTES[spec.bias_dtype])
 
     promises = {}
-    for name, (alignment, size) in aligned.items():
+    for position, name in enumerate(SOURCES[spec.kind].arg_names):
+        if name not in aligned:
+            continue
+        alignment, size = aligned[name]
         # Bias begins with the fields of Rows.
         for index, field in enumerate(Rows._fields):
             multiple = alignment if field == "data" else alignment // size
-            path = (attention_forward.arg_names.index(name), index)
-            promises[path] = [["tt.divisibility", multiple]]
+            promises[position, index] = [["tt.divisibility", multiple]]
     return promises
 
 
@@ -134,7 +139,7 @@ def run_triton(spec: KernelSpec, target: Target, tiles: Tiles) -> CompiledKernel
             options["maxnreg"] = NVIDIA_REGISTERS_PER_LANE // tiles.waves_per_simd // 8 * 8
     with _compiling:
         source = _UncachedSource(
-            attention_forward,
+            SOURCES[spec.kind],
             signature(spec),
             {"C": constants(spec, tiles)},
             alignment_promises(spec),

@@ -21,6 +21,8 @@ class KernelSpec:
         "keys": the same for every row.
         "aligned": dense rows that are read in 16-byte vectors.
         "strided": anything else.
+    kind
+        "forward", or "asm_prepare" and "asm_finish", which run around AITER's kernels.
     """
 
     dtype: str
@@ -29,10 +31,13 @@ class KernelSpec:
     scoring: str = "folded"
     bias_dtype: str = "none"
     bias_layout: str = "none"
+    kind: str = "forward"
 
     @property
     def name(self) -> str:
-        parts = ["forward", self.dtype, f"d{self.head_dim}"]
+        if self.kind == "asm_prepare":
+            return self.kind
+        parts = [self.kind, self.dtype, f"d{self.head_dim}"]
         if self.value_dim != self.head_dim:
             parts.append(f"dv{self.value_dim}")
         if self.scoring != "folded":
@@ -40,3 +45,12 @@ class KernelSpec:
         if self.bias_dtype != "none":
             parts += ["bias", self.bias_dtype, self.bias_layout]
         return "_".join(parts)
+
+
+def asm_helper_specs(architecture: str) -> list[KernelSpec]:
+    """All that the ASM backend may ask for on this architecture."""
+    finish = [KernelSpec("bf16", dim, dim, kind="asm_finish") for dim in (128, 64)]
+    if architecture == "gfx1250":
+        return finish
+    prepare = KernelSpec("bf16", 0, 0, kind="asm_prepare")
+    return [prepare, finish[0]] if architecture.startswith("gfx") else []

@@ -66,9 +66,11 @@ def _look_in(directory: Path, architecture: str, spec: KernelSpec) -> Kernel | N
 def _precompile_command(architecture: str, spec: KernelSpec) -> str:
     bias = "query" if spec.bias_dtype == spec.dtype else spec.bias_dtype
     output = shlex.quote(str(bundle_directory() or "DIR"))
+    command = f"python -m torch_sdpa_rocm precompile --arch {architecture} --output {output}"
+    if spec.kind != "forward":
+        return command
     return (
-        f"python -m torch_sdpa_rocm precompile --arch {architecture} --output {output} "
-        f"--dtype {spec.dtype} --head-dim {spec.head_dim}/{spec.value_dim} "
+        f"{command} --dtype {spec.dtype} --head-dim {spec.head_dim}/{spec.value_dim} "
         f"--scoring {spec.scoring} --bias {bias}"
     )
 

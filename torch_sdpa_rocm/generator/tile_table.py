@@ -23,11 +23,19 @@ class Tiles:
     loops: int
 
 
+# The kernels around AITER's only move memory. `asm_prepare` takes `rows` batch elements at a time.
+ASM_HELPER_TILES = Tiles(
+    rows=256, keys=0, warps=4, stages=1, waves_per_simd=0, descriptors=0, loops=1
+)
+
+
 def choose_tiles(spec: KernelSpec, target: Target) -> Tiles:
     """A row covers elements of `bytes` and head dimensions up to `width`.
 
     Only a row whose `extras` is 1 leaves room for a bias or a soft cap.
     """
+    if spec.kind != "forward":
+        return ASM_HELPER_TILES
     needs_extras = spec.bias_dtype != "none" or spec.scoring == "softcap"
     lines = (TABLES / f"{target.tile_table}.csv").read_text(encoding="utf-8").splitlines()
     table = csv.DictReader((line for line in lines if line[:1] != "#"), skipinitialspace=True)

@@ -1,7 +1,7 @@
 """The arguments of the kernels, as records.
 
 Each run-time field is annotated with its Triton type; `*element` is a pointer to the tensor's own
-type. The dispatcher fills the fields by name (`csrc/hip/backends/forward_arguments.h`). Strides
+type. The dispatcher fills the fields by name (`csrc/hip/backends/kernel_arguments.h`). Strides
 are in elements.
 """
 
@@ -10,6 +10,7 @@ from typing import Annotated, Any, NamedTuple
 
 Elements = Annotated[Any, "*element"]
 Words = Annotated[Any, "*i32"]
+Floats = Annotated[Any, "*fp32"]
 Int32 = Annotated[Any, "i32"]
 Int64 = Annotated[Any, "i64"]
 Float32 = Annotated[Any, "fp32"]
@@ -72,6 +73,26 @@ class Slice(NamedTuple):
     pairs: Int32
 
 
+class Groups(NamedTuple):
+    """The `[2, 4, batch + 1]` numbers that AITER's grouped kernels read, causal and then plain.
+
+    The four are running sums of the query and key lengths, and the first query and key rows.
+    """
+
+    data: Words
+    batch: Int32
+    query_rows: Int32  # from one element's first row to the next one's
+    key_rows: Int32
+
+
+class RowValues(NamedTuple):
+    """A `[B, H, S]` tensor whose last stride is 1."""
+
+    data: Floats
+    batch_stride: Int64
+    head_stride: Int64
+
+
 @dataclass(frozen=True)
 class Constants:
     """The compile-time arguments. The generator derives them from a spec and its tiles."""
@@ -87,3 +108,7 @@ class Constants:
     tile_keys: int
     loops: int
     descriptors: bool
+
+
+def symbol_of(specialization: Any) -> str:
+    return str(specialization.constants["C"].name)

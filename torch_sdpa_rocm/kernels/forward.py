@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .arguments import Band, Bias, PerBatch, Rows, Scoring, Shape, Slice
+from .arguments import Band, Bias, PerBatch, Rows, Scoring, Shape, Slice, symbol_of
 from .bounds import KeySpan, Sequence, key_span, load_sequence
 from .mask import mask_scores, row_is_live
 from .schedule import locate_tile
@@ -87,7 +87,7 @@ def _store_results(
     tl.store(logsumexps + rows, logsumexp, mask=rows < outputs.rows)
 
 
-@triton.jit(repr=lambda specialization: specialization.constants["C"].name)
+@triton.jit(repr=symbol_of)
 def attention_forward(
     query: Rows,
     key: Rows,

@@ -102,9 +102,8 @@ Lanes read_through_dpp(Wave& wave, const Operand& operand, const Dpp& dpp, Forma
   const Lanes values = wave.read(operand, format);
   Lanes moved{};
   for_each_lane(exec, [&](int lane) {
-    const int in_row = dpp.source[lane % 16];
-    const int from = lane / 16 * 16 + in_row;
-    const bool exists = in_row >= 0 && in_row < 16 && has(exec, from);
+    const int from = dpp.source[lane];
+    const bool exists = from >= 0 && has(exec, from);
     if (exists) moved[lane] = values[from];
     if (!has(dpp.row_mask, lane / 16) || !has(dpp.bank_mask, lane % 16 / 4) ||
         !(exists || dpp.zero_if_missing)) {

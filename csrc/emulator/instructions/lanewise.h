@@ -70,6 +70,14 @@ struct Source<TruthTable> {
   TruthTable table;
 };
 
+template <>
+struct Source<Clamp> {
+  Source(Wave&, const Instruction& instruction, size_t, bool, u64&)
+      : clamp{{}, instruction.modifiers.clamp} {}
+  Clamp operator[](int) const { return clamp; }
+  Clamp clamp;
+};
+
 template <typename T>
 struct Source<Old<T>> {
   Source(Wave& wave, const Instruction& instruction, size_t, bool, u64& enabled)
@@ -158,9 +166,10 @@ template <typename Function, typename Result, typename... Parameters>
 Opcode lanewise_opcode(Result (Function::*)(Parameters...) const) {
   constexpr bool kHasHalves = (sizeof(Result) == 2) || ((sizeof(Parameters) == 2) || ...);
   constexpr bool kHasTable = (std::is_same_v<Parameters, TruthTable> || ...);
+  constexpr bool kHasClamp = (std::is_same_v<Parameters, Clamp> || ...);
   return {run_lanewise<Function, Result, Parameters...>,
           roles_of<Parameters...>(kDestinations<Result>),
-          kDpp | kSdwa | kHasHalves * kHalves | kHasTable * kTruthTable};
+          kDpp | kSdwa | kHasHalves * kHalves | kHasTable * kTruthTable | kHasClamp * kClamp};
 }
 
 template <typename Function>

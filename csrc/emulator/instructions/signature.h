@@ -24,6 +24,9 @@ struct Scc : Implicit {
 struct Vcc : Implicit {
   bool is_set;
 };
+struct Clamp : Implicit {
+  bool is_set;
+};
 struct TruthTable : Implicit {
   u32 bits;
 };

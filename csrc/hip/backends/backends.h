@@ -2,12 +2,14 @@
 // The problem has at least one row.
 #pragma once
 
+#include "asm_schedule.h"
 #include "problem/results.h"
 
 namespace sdpa_rocm {
 
 void run_cpu(const Problem& problem, const Results& results);
 void run_reference(const Problem& problem, const Results& results);
+void run_asm(const Problem& problem, const AsmSchedule& schedule, const Results& results);
 void run_generated(const Problem& problem, const Results& results);
 
 }  // namespace sdpa_rocm

@@ -62,7 +62,7 @@ KernelSpec kernel_spec(const Problem& problem) {
 std::string KernelSpec::json() const {
   return c10::str(R"({"dtype": ")", dtype, R"(", "head_dim": )", head_dim, R"(, "value_dim": )",
                   value_dim, R"(, "scoring": ")", scoring, R"(", "bias_dtype": ")", bias_dtype,
-                  R"(", "bias_layout": ")", bias_layout, R"("})");
+                  R"(", "bias_layout": ")", bias_layout, R"(", "kind": ")", kind, R"("})");
 }
 
 }  // namespace sdpa_rocm

@@ -16,10 +16,11 @@ inline constexpr int64_t kVectorBytes = 16;
 struct KernelSpec {
   int64_t head_dim;
   int64_t value_dim;
-  std::string_view dtype;
-  std::string_view scoring;
-  std::string_view bias_dtype;
-  std::string_view bias_layout;
+  std::string_view dtype = "bf16";
+  std::string_view scoring = "folded";
+  std::string_view bias_dtype = "none";
+  std::string_view bias_layout = "none";
+  std::string_view kind = "forward";
 
   auto operator<=>(const KernelSpec&) const = default;
   std::string json() const;
@@ -30,6 +31,10 @@ KernelSpec kernel_spec(const Problem& problem);
 // The stride of a dimension of size 1 may be anything, so it must not spoil an alignment check.
 inline int64_t used_stride(const at::Tensor& tensor, int64_t dim) {
   return tensor.size(dim) > 1 ? tensor.stride(dim) : 0;
+}
+
+inline int64_t row_stride(const at::Tensor& tensor) {
+  return tensor.size(2) > 1 ? tensor.stride(2) : tensor.size(3);
 }
 
 // Whether the last dimension of a 4-D tensor is dense and each row starts on a multiple of `bytes`.

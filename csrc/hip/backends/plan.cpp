@@ -1,20 +1,18 @@
 #include "plan.h"
 
 #include <iostream>
-#include <map>
-#include <mutex>
-#include <shared_mutex>
 
-#include "forward_arguments.h"
-#include "problem/settings.h"
+#include "asm_loader/library.h"
+#include "kernel_arguments.h"
+#include "runtime/settings.h"
+#include "runtime/shared_cache.h"
 
 namespace sdpa_rocm {
 namespace {
 
 struct PlanCache {
-  std::shared_mutex mutex;
-  std::map<std::pair<const Gpu*, KernelSpec>, std::shared_ptr<const Plan>> plans;
-  KernelSource source;
+  SharedCache<std::pair<const Gpu*, KernelSpec>, Plan> plans;
+  Replaceable<KernelSource> source;
 };
 
 // Never destroyed: at exit the GPU runtime and Python may be gone first, and the driver frees
@@ -27,7 +25,7 @@ PlanCache& cache() {
 Plan load_plan(const Gpu& gpu, KernelImage& image) {
   std::vector<size_t> offsets;
   for (const auto& [name, bytes] : image.parameters) {
-    offsets.push_back(forward_argument_offset(name, bytes));
+    offsets.push_back(kernel_argument_offset(name, bytes));
   }
   Module module(gpu, std::move(image.code));
   void* function = module.function(image.symbol, image.shape.shared_bytes);
@@ -36,41 +34,28 @@ Plan load_plan(const Gpu& gpu, KernelImage& image) {
 
 }  // namespace
 
-void set_kernel_source(KernelSource source) {
-  const std::unique_lock lock(cache().mutex);
-  cache().source = std::move(source);
-}
+void set_kernel_source(KernelSource source) { cache().source.set(std::move(source)); }
 
 std::shared_ptr<const Plan> plan_for(const Gpu& gpu, const KernelSpec& spec) {
-  auto& [mutex, plans, shared_source] = cache();
-  const std::pair key(&gpu, spec);
-  KernelSource source;
-  {
-    const std::shared_lock lock(mutex);
-    if (const auto found = plans.find(key); found != plans.end()) return found->second;
-    source = shared_source;
-  }
-
-  // The source takes the GIL and may compile for seconds, so no lock is held. Threads that miss
-  // together each load a module; the first to finish is kept and the others unload.
-  const bool logs = log_setting.is_on();
-  KernelImage image = source(gpu.architecture, spec);
-  const auto plan = std::make_shared<const Plan>(load_plan(gpu, image));
-
-  const std::unique_lock lock(mutex);
-  const auto [entry, is_new] = plans.try_emplace(key, plan);
-  if (is_new && logs) {
+  std::optional<std::string> logged_name;
+  const auto [plan, is_new] = cache().plans.get({&gpu, spec}, [&] {
+    const bool logs = log_setting.is_on();
+    KernelImage image = cache().source.get()(gpu.architecture, spec);
+    if (logs) logged_name = image.name;
+    return load_plan(gpu, image);
+  });
+  if (is_new && logged_name) {
     std::cerr << c10::str("sdpa_rocm: new plan on device ", gpu.index, " (", gpu.architecture,
-                          "): ", image.name, ", ", image.shape.tile_rows, " rows per workgroup, ",
-                          image.shape.threads, " threads, ", image.shape.shared_bytes,
+                          "): ", *logged_name, ", ", plan->shape.tile_rows, " rows per workgroup, ",
+                          plan->shape.threads, " threads, ", plan->shape.shared_bytes,
                           " bytes of shared memory\n");
   }
-  return entry->second;
+  return plan;
 }
 
 void clear_plans() {
-  const std::unique_lock lock(cache().mutex);
   cache().plans.clear();
+  clear_asm_plans();
 }
 
 }  // namespace sdpa_rocm

@@ -30,7 +30,7 @@ struct KernelImage {
 struct Plan {
   Module module;
   void* function;
-  std::vector<size_t> argument_offsets;  // into ForwardArguments, one per parameter
+  std::vector<size_t> argument_offsets;  // into KernelArguments, one per parameter
   LaunchShape shape;
 };
 

@@ -11,11 +11,11 @@ namespace {
 
 using Strings = std::vector<std::string>;
 
-void run(Backend backend, const Problem& problem, const Results& results) {
+void run(const Selection& selection, const Problem& problem, const Results& results) {
   if (!problem.has_rows()) return;
   // The ATen calls of a backend are an implementation detail, which autocast must not reach.
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  switch (backend) {
+  switch (selection.backend) {
     case Backend::Generated:
       return run_generated(problem, results);
     case Backend::Reference:
@@ -23,8 +23,23 @@ void run(Backend backend, const Problem& problem, const Results& results) {
     case Backend::Cpu:
       return run_cpu(problem, results);
     case Backend::Asm:
-      TORCH_INTERNAL_ASSERT(false, "selection refuses the ASM backend");
+      return run_asm(problem, *selection.asm_schedule, results);
   }
+}
+
+// In JSON: the spec of a generated kernel, or the name of one of AITER's.
+Strings kernels_of(const Selection& selection, const Problem& problem) {
+  if (selection.backend == Backend::Generated && problem.has_rows())
+    return {kernel_spec(problem).json()};
+  Strings kernels;
+  if (const auto& schedule = selection.asm_schedule) {
+    if (!schedule->dense) kernels.push_back(asm_prepare_spec().json());
+    for (const auto& file : {schedule->causal, schedule->plain}) {
+      if (file) kernels.push_back('"' + file->kernel.name + '"');
+    }
+    if (schedule->finishes) kernels.push_back(asm_finish_spec(problem).json());
+  }
+  return kernels;
 }
 
 // The dispatcher needs each function's parameters spelled out; this spells them once.
@@ -32,9 +47,9 @@ template <typename... Arguments>
 struct Kernels {
   static std::tuple<at::Tensor, at::Tensor> attention(Arguments... arguments) {
     const Problem problem = validate({arguments...});
-    const Backend backend = select_backend(problem, forced_backend());
+    const Selection selection = select_backend(problem, forced_backend());
     Results results = allocate_results(problem);
-    run(backend, problem, results);
+    run(selection, problem, results);
     return {std::move(results.output), std::move(results.logsumexp)};
   }
 
@@ -44,25 +59,23 @@ struct Kernels {
     const Problem problem = validate(call);
     const Results results{output, logsumexp};
     check_results(call, problem, results);
-    const Backend backend = select_backend(problem, forced_backend());
+    const Selection selection = select_backend(problem, forced_backend());
     // First, because it throws for an inference tensor outside inference mode.
     output.unsafeGetTensorImpl()->bump_version();
     logsumexp.unsafeGetTensorImpl()->bump_version();
-    run(backend, problem, results);
+    run(selection, problem, results);
   }
 
   static std::tuple<std::string, Strings, Strings, Strings> explain(Arguments... arguments) {
     const Problem problem = validate({arguments...});
-    const Backend backend = select_backend(problem, forced_backend());
-    Strings specs, names, reasons;
-    if (backend == Backend::Generated && problem.has_rows()) {
-      specs.push_back(kernel_spec(problem).json());
-    }
-    for (const auto& [declined, reason] : declined_backends(problem, backend)) {
+    const Selection selection = select_backend(problem, forced_backend());
+    Strings names, reasons;
+    for (const auto& [declined, reason] : declined_backends(problem, selection.backend)) {
       names.emplace_back(backend_name(declined));
       reasons.push_back(reason);
     }
-    return {std::string(backend_name(backend)), specs, names, reasons};
+    return {std::string(backend_name(selection.backend)), kernels_of(selection, problem), names,
+            reasons};
   }
 };
 

@@ -2,9 +2,10 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "asm_loader/file_check.h"
 #include "backends/plan.h"
-#include "problem/settings.h"
 #include "runtime/devices.h"
+#include "runtime/settings.h"
 #include "selection.h"
 
 namespace py = pybind11;
@@ -33,6 +34,33 @@ void set_python_kernel_source(py::function source) {
         const py::gil_scoped_acquire gil;
         return to_image(function(architecture, spec.json()));
       });
+}
+
+void set_python_asm_source(py::function source) {
+  set_asm_source([function = source.release()](const AsmKernel& kernel) {
+    const py::gil_scoped_acquire gil;
+    const py::object file = function(py::cast(kernel));  // an asm.files.AsmFile
+    const auto code = file.attr("code").cast<std::string>();
+    const py::object quirks = file.attr("quirks");
+    return AsmFile{kernel,
+                   file.attr("refusal").cast<std::optional<std::string>>(),
+                   {code.begin(), code.end()},
+                   quirks.contains("plain_order"),
+                   quirks.contains("hides_nan")};
+  });
+}
+
+void define_asm_catalog(py::module_& module) {
+  py::class_<AsmKernel>(module, "AsmKernel", py::module_local())
+      .def_readonly("architecture", &AsmKernel::architecture)
+      .def_readonly("is_mi308", &AsmKernel::is_mi308)
+      .def_readonly("head_dim", &AsmKernel::head_dim)
+      .def_readonly("value_dim", &AsmKernel::value_dim)
+      .def_readonly("is_causal", &AsmKernel::is_causal)
+      .def_readonly("is_grouped", &AsmKernel::is_grouped)
+      .def_readonly("file", &AsmKernel::file)
+      .def("defect_of", &asm_file_defect);
+  module.def("asm_catalog", [] { return std::vector(asm_catalog().begin(), asm_catalog().end()); });
 }
 
 // An audit hook, which sees each change to os.environ as (name, value) or (name,), in bytes.
@@ -65,6 +93,7 @@ PYBIND11_MODULE(_C, module) {
 
   py::class_<Gpu>(module, "Gpu", py::module_local())
       .def_readonly("architecture", &Gpu::architecture)
+      .def_readonly("is_mi308", &Gpu::is_mi308)
       .def_property_readonly("refusal", &architecture_refusal);
   module.def(
       "open_gpu", [](c10::DeviceIndex index) { return gpu_of({c10::kCUDA, index}); }, kBorrowed);
@@ -78,6 +107,8 @@ PYBIND11_MODULE(_C, module) {
   });
 
   module.def("set_kernel_source", &set_python_kernel_source);
+  define_asm_catalog(module);
+  module.def("set_asm_source", &set_python_asm_source);
   module.def("clear_plans", &clear_plans, py::call_guard<py::gil_scoped_release>());
 }
 

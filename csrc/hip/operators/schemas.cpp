@@ -33,6 +33,6 @@ TORCH_LIBRARY(sdpa_rocm, library) {
 
 TORCH_LIBRARY(_sdpa_rocm, library) {
   library.def(("explain(" + kAttentionArguments +
-               ") -> (str backend, str[] kernel_specs, str[] declined, str[] reasons)")
+               ") -> (str backend, str[] kernels, str[] declined, str[] reasons)")
                   .c_str());
 }

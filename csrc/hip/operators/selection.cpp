@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <utility>
 
-#include "problem/settings.h"
+#include "runtime/settings.h"
 
 namespace sdpa_rocm {
 namespace {
@@ -32,10 +32,14 @@ std::optional<std::string> generated_refusal(const Problem& problem) {
   return std::nullopt;
 }
 
+// For the ASM backend, schedule_asm() has the last word.
 std::optional<std::string> refusal(Backend backend, const Problem& problem) {
   if (backend == Backend::Reference || backend == Backend::Cpu) return std::nullopt;
   if (!problem.gpu) return "the tensors are on the CPU";
-  if (backend == Backend::Asm) return "this release does not dispatch ASM kernels";
+  if (backend == Backend::Asm) {
+    if (problem.gpu->vendor != Vendor::Amd) return "AITER's kernels need an AMD GPU";
+    return architecture_refusal(*problem.gpu);
+  }
   return generated_refusal(problem);
 }
 
@@ -75,10 +79,17 @@ std::optional<std::string> architecture_refusal(const Gpu& gpu) {
                   c10::Join(", ", kAmdTargets));
 }
 
-Backend select_backend(const Problem& problem, std::optional<Backend> forced) {
+Selection select_backend(const Problem& problem, std::optional<Backend> forced) {
   const Backend backend = forced.value_or(problem.gpu ? Backend::Generated : Backend::Cpu);
-  const auto reason = refusal(backend, problem);
-  if (!reason) return backend;
+  auto reason = refusal(backend, problem);
+  const bool is_amd = problem.gpu && problem.gpu->vendor == Vendor::Amd;
+  if (!reason && is_amd && forced.value_or(Backend::Asm) == Backend::Asm) {
+    auto outcome = schedule_asm(problem, /*must_be_faster=*/!forced);
+    if (auto* schedule = std::get_if<AsmSchedule>(&outcome))
+      return {Backend::Asm, std::move(*schedule)};
+    if (forced) reason = std::get<Refusal>(outcome);
+  }
+  if (!reason) return {backend};
   TORCH_CHECK(!forced, "sdpa_rocm: backend '", backend_name(backend),
               "' was forced but cannot serve this call: ", *reason);
   TORCH_CHECK(false, "sdpa_rocm: ", *reason);
@@ -89,9 +100,15 @@ std::vector<std::pair<Backend, std::string>> declined_backends(const Problem& pr
   std::vector<std::pair<Backend, std::string>> declined;
   for (const Backend backend : kForceable) {
     if (backend == chosen) continue;
-    const char* otherwise =
-        backend == Backend::Reference ? "it runs only when forced" : "another backend was forced";
-    declined.emplace_back(backend, refusal(backend, problem).value_or(otherwise));
+    const char* otherwise = backend == Backend::Reference ? "it runs only when forced"
+                            : forced_backend() ? "another backend was forced"
+                                               : "the ASM kernels are expected to be faster";
+    auto reason = refusal(backend, problem);
+    if (!reason && backend == Backend::Asm) {
+      const auto outcome = schedule_asm(problem, /*must_be_faster=*/true);
+      if (const auto* refused = std::get_if<Refusal>(&outcome)) reason = *refused;
+    }
+    declined.emplace_back(backend, reason.value_or(otherwise));
   }
   return declined;
 }

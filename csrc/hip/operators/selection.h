@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "problem/problem.h"
+#include "backends/asm_schedule.h"
 
 namespace sdpa_rocm {
 
@@ -24,8 +24,14 @@ std::optional<Backend> forced_backend();
 // Why there are no generated kernels for this GPU, if there are none.
 std::optional<std::string> architecture_refusal(const Gpu& gpu);
 
-// Pure. Throws with the reason if the forced backend, or else every backend, refuses.
-Backend select_backend(const Problem& problem, std::optional<Backend> forced);
+struct Selection {
+  Backend backend;
+  std::optional<AsmSchedule> asm_schedule;
+};
+
+// Loads and launches nothing. Throws with the reason if the forced backend, or else every
+// backend, refuses.
+Selection select_backend(const Problem& problem, std::optional<Backend> forced);
 
 // The backends other than `chosen`, each with its reason.
 std::vector<std::pair<Backend, std::string>> declined_backends(const Problem& problem,

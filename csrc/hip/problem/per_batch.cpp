@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "runtime/devices.h"
-#include "settings.h"
+#include "runtime/settings.h"
 #include "tensor_checks.h"
 
 namespace sdpa_rocm {

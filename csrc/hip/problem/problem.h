@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <array>
 #include <optional>
 #include <string_view>
 
@@ -51,6 +52,9 @@ struct Problem {
   double scale;
   std::optional<double> softcap;
 
+  std::array<at::Tensor*, 4> per_batch_tensors() {
+    return {&key_lengths, &query_lengths, &key_starts, &diagonal_offsets};
+  }
   bool has_rows() const { return batch > 0 && heads > 0 && queries > 0; }
 };
 

@@ -36,17 +36,22 @@ void check_buffer(const char* name, const at::Tensor& buffer, at::IntArrayRef sh
 
 }  // namespace
 
-Results allocate_results(const Problem& problem) {
-  const int64_t shape[] = {problem.batch, problem.heads, problem.queries, problem.value_dim};
+std::array<int64_t, 4> output_strides(const Problem& problem) {
   const int64_t heads = std::max<int64_t>(problem.heads, 1);
   const int64_t rows = std::max<int64_t>(problem.queries, 1);
   const int64_t width = std::max<int64_t>(problem.value_dim, 1);
   const bool is_bshd = problem.query.stride(1) < problem.query.stride(2);
-  const int64_t strides[] = {heads * rows * width, is_bshd ? width : rows * width,
-                             is_bshd ? heads * width : width, 1};
-  const auto options = problem.query.options();
-  return {at::empty_strided(shape, strides, options),
-          at::empty(at::IntArrayRef(shape, 3), options.dtype(at::kFloat))};
+  return {heads * rows * width, is_bshd ? width : rows * width, is_bshd ? heads * width : width, 1};
+}
+
+at::Tensor allocate_output(const Problem& problem) {
+  return at::empty_strided({problem.batch, problem.heads, problem.queries, problem.value_dim},
+                           output_strides(problem), problem.query.options());
+}
+
+Results allocate_results(const Problem& problem) {
+  return {allocate_output(problem), at::empty({problem.batch, problem.heads, problem.queries},
+                                              problem.query.options().dtype(at::kFloat))};
 }
 
 void check_results(const Call& call, const Problem& problem, const Results& results) {

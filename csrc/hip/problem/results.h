@@ -11,6 +11,8 @@ struct Results {
 };
 
 Results allocate_results(const Problem& problem);
+at::Tensor allocate_output(const Problem& problem);
+std::array<int64_t, 4> output_strides(const Problem& problem);
 
 void check_results(const Call& call, const Problem& problem, const Results& results);
 

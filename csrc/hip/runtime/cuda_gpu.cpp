@@ -74,8 +74,8 @@ class CudaGpu final : public Gpu {
 
   void launch(const Launch& launch) const override {
     const CurrentContext current(api_, context());
-    SDPA_ROCM_CALL(api_, cuLaunchKernel, static_cast<CUfunc_st*>(launch.function),
-                   launch.workgroups, 1, 1, launch.threads, 1, 1, launch.shared_bytes,
+    SDPA_ROCM_CALL(api_, cuLaunchKernel, static_cast<CUfunc_st*>(launch.function), launch.grid[0],
+                   launch.grid[1], launch.grid[2], launch.threads, 1, 1, launch.shared_bytes,
                    static_cast<CUstream_st*>(launch.stream), launch.arguments, nullptr);
   }
 

@@ -2,6 +2,7 @@
 // error.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -13,20 +14,23 @@ namespace sdpa_rocm {
 
 enum class Vendor { Amd, Nvidia };
 
+using Grid = std::array<uint32_t, 3>;  // in workgroups
+
 struct Launch {
   void* function;
-  uint32_t workgroups;
+  Grid grid;
   uint32_t threads;
   uint32_t shared_bytes;
   void* stream;
   void** arguments;                       // one pointer per kernel parameter
+  std::span<std::byte> argument_buffer;   // or all of them laid out, on HIP only
   std::span<const LaunchTensor> tensors;  // all that the kernel may touch
 };
 
 class Gpu {
  public:
-  Gpu(Vendor vendor, int index, std::string architecture)
-      : vendor(vendor), index(index), architecture(std::move(architecture)) {}
+  Gpu(Vendor vendor, int index, std::string architecture, bool is_mi308 = false)
+      : vendor(vendor), index(index), architecture(std::move(architecture)), is_mi308(is_mi308) {}
   virtual ~Gpu() = default;
 
   // Each of these makes the GPU current for its own duration only.
@@ -39,6 +43,7 @@ class Gpu {
   const Vendor vendor;
   const int index;
   const std::string architecture;  // "gfx942", "sm_90"
+  const bool is_mi308;             // a gfx942 with few compute units
 };
 
 // `library` is a dlopen handle through which the runtime's symbols resolve.

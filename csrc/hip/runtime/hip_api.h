@@ -39,7 +39,10 @@ inline constexpr size_t kLaunchEnd = 3;
 
 // The R0600 suffix freezes this layout.
 struct alignas(8) DeviceProperties {
-  std::byte before[1160];
+  char name[256];
+  std::byte before[132];
+  int compute_units;
+  std::byte between[768];
   char architecture[256];
   std::byte after[56];
 };

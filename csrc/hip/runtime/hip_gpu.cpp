@@ -41,18 +41,30 @@ class CurrentDevice {
   int previous_ = 0;
 };
 
-std::string architecture_of(const HipApi& api, int index) {
+hip::DeviceProperties properties_of(const HipApi& api, int index) {
   hip::DeviceProperties properties{};
   SDPA_ROCM_CALL(api, hipGetDevicePropertiesR0600,
                  reinterpret_cast<hipDeviceProp_tR0600*>(&properties), index);
+  return properties;
+}
+
+std::string architecture_of(const hip::DeviceProperties& properties) {
   const std::string_view name = properties.architecture;  // "gfx942:sramecc+:xnack-"
   return std::string(name.substr(0, name.find(':')));
 }
 
+// A partition has fewer units, and a container may lack the name. A wrong guess costs only speed.
+bool looks_like_mi308(const hip::DeviceProperties& properties) {
+  const bool is_named = std::string_view(properties.name).find("MI308") != std::string_view::npos;
+  return architecture_of(properties) == "gfx942" &&
+         (is_named || properties.compute_units == 80 || properties.compute_units == 64);
+}
+
 class HipGpu final : public Gpu {
  public:
-  HipGpu(const HipApi& api, int index)
-      : Gpu(Vendor::Amd, index, architecture_of(api, index)), api_(api) {}
+  HipGpu(const HipApi& api, int index, const hip::DeviceProperties& properties)
+      : Gpu(Vendor::Amd, index, architecture_of(properties), looks_like_mi308(properties)),
+        api_(api) {}
 
   void* load_module(const void* image) const override {
     const CurrentDevice current(api_, index);
@@ -77,9 +89,14 @@ class HipGpu final : public Gpu {
   void launch(const Launch& launch) const override {
     const CurrentDevice current(api_, index);
     if (api_.declare_tensors) api_.declare_tensors(launch.tensors.data(), launch.tensors.size());
+    size_t size = launch.argument_buffer.size();
+    const auto mark = [](size_t value) { return reinterpret_cast<void*>(value); };
+    void* extra[] = {mark(hip::kLaunchBufferPointer), launch.argument_buffer.data(),
+                     mark(hip::kLaunchBufferSize), &size, mark(hip::kLaunchEnd)};
     SDPA_ROCM_CALL(api_, hipModuleLaunchKernel, static_cast<ihipModuleSymbol_t*>(launch.function),
-                   launch.workgroups, 1, 1, launch.threads, 1, 1, launch.shared_bytes,
-                   static_cast<ihipStream_t*>(launch.stream), launch.arguments, nullptr);
+                   launch.grid[0], launch.grid[1], launch.grid[2], launch.threads, 1, 1,
+                   launch.shared_bytes, static_cast<ihipStream_t*>(launch.stream), launch.arguments,
+                   launch.arguments ? nullptr : extra);
   }
 
   bool is_capturing(void* stream) const override {
@@ -96,7 +113,8 @@ class HipGpu final : public Gpu {
 }  // namespace
 
 std::unique_ptr<Gpu> open_hip_gpu(void* library, int index) {
-  return std::make_unique<HipGpu>(HipApi{library}, index);
+  const HipApi api{library};
+  return std::make_unique<HipGpu>(api, index, properties_of(api, index));
 }
 
 }  // namespace sdpa_rocm

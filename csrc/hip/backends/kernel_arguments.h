@@ -1,4 +1,4 @@
-// Every value that a forward kernel may take. kernels/arguments.py describes the records.
+// Every value that a generated kernel may take. kernels/arguments.py describes the records.
 // A kernel lists the ones that it takes by name and size, so the order here does not matter.
 #pragma once
 
@@ -8,7 +8,7 @@
 
 namespace sdpa_rocm {
 
-struct ForwardArguments {
+struct KernelArguments {
   struct Rows {
     const void* data;
     int64_t batch_stride, head_stride;
@@ -36,6 +36,14 @@ struct ForwardArguments {
     int64_t first_batch;
     int32_t first_head, pairs;
   };
+  struct Groups {
+    void* data;
+    int32_t batch, query_rows, key_rows;
+  };
+  struct RowValues {
+    const void* data;
+    int64_t batch_stride, head_stride;
+  };
 
   Rows query, key, value, output;
   void* logsumexp;
@@ -45,12 +53,14 @@ struct ForwardArguments {
   Scoring scoring;
   Shape shape;
   Slice work;
+  Groups groups;
+  RowValues written;
   // Triton appends these two to every kernel.
   void* global_scratch;
   void* profile_scratch;
 };
 
-// Where in ForwardArguments a kernel's parameter is. Throws unless name and size both match.
-size_t forward_argument_offset(const std::string& name, size_t bytes);
+// Where in KernelArguments a kernel's parameter is. Throws unless name and size both match.
+size_t kernel_argument_offset(const std::string& name, size_t bytes);
 
 }  // namespace sdpa_rocm

@@ -10,6 +10,7 @@ namespace sdpa_rocm {
 Setting backend_setting("SDPA_ROCM_BACKEND");
 Setting check_lengths_setting("SDPA_ROCM_CHECK_LENGTHS");
 Setting log_setting("SDPA_ROCM_LOG");
+Setting asm_directory_setting("AITER_ASM_DIR");
 
 Setting::Setting(const char* name) : name(name) { set(std::getenv(name)); }
 

@@ -1,4 +1,4 @@
-#include "forward_arguments.h"
+#include "kernel_arguments.h"
 
 #include <c10/util/Exception.h>
 
@@ -15,7 +15,7 @@ struct Field {
 };
 
 #define FIELD(path) \
-  Field { #path, offsetof(ForwardArguments, path), sizeof(ForwardArguments{}.path) }
+  Field { #path, offsetof(KernelArguments, path), sizeof(KernelArguments{}.path) }
 #define STRIDED(name) \
   FIELD(name.data), FIELD(name.batch_stride), FIELD(name.head_stride), FIELD(name.row_stride)
 #define PER_BATCH(name) FIELD(name.data), FIELD(name.stride), FIELD(name.words)
@@ -46,13 +46,20 @@ constexpr Field kFields[] = {
     FIELD(work.first_batch),
     FIELD(work.first_head),
     FIELD(work.pairs),
+    FIELD(groups.data),
+    FIELD(groups.batch),
+    FIELD(groups.query_rows),
+    FIELD(groups.key_rows),
+    FIELD(written.data),
+    FIELD(written.batch_stride),
+    FIELD(written.head_stride),
     FIELD(global_scratch),
     FIELD(profile_scratch),
 };
 
 }  // namespace
 
-size_t forward_argument_offset(const std::string& name, size_t bytes) {
+size_t kernel_argument_offset(const std::string& name, size_t bytes) {
   const Field* field = std::ranges::find(kFields, name, &Field::name);
   TORCH_CHECK(field != std::end(kFields) && field->bytes == bytes, "sdpa_rocm: a kernel takes '",
               name, "' of ", bytes,

@@ -24,7 +24,8 @@ class Setting {
   std::atomic<const char*> value_;
 };
 
-extern Setting backend_setting, check_lengths_setting, log_setting;
-inline constexpr std::array kSettings{&backend_setting, &check_lengths_setting, &log_setting};
+extern Setting backend_setting, check_lengths_setting, log_setting, asm_directory_setting;
+inline constexpr std::array kSettings{&backend_setting, &check_lengths_setting, &log_setting,
+                                      &asm_directory_setting};
 
 }  // namespace sdpa_rocm

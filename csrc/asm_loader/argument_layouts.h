@@ -1,0 +1,75 @@
+// The argument buffers of AITER's forward kernels. Strides are in bytes.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace sdpa_rocm {
+
+// On gfx942 and gfx950 each field has 16 bytes to itself.
+template <typename T>
+struct alignas(16) Slot {
+  Slot(T value = {}) : value(value) {}
+
+  T value;
+  std::byte unused[16 - sizeof(T)] = {};
+};
+
+struct Gfx9ForwardArguments {
+  using Pointer = Slot<const void*>;
+  using Number = Slot<uint32_t>;
+
+  Pointer output, query, key, value, logsumexp;
+  Slot<float> scale;
+  Number queries, query_row, query_tile, query_head, query_batch;
+  Number heads_per_key_head, key_row, key_head, key_batch;
+  Number order, writes_logsumexp, keys, head_dim, value_dim, heads;
+  Number value_row, value_head, value_batch;
+  Number output_row, output_head, output_batch;
+  Pointer query_sums, key_sums;
+  Number logsumexp_head;
+  Pointer query_starts, key_starts;
+  // The rest serves fp8, and bf16 files do not declare it.
+  Pointer descales[3];
+  Number descale_strides[6];
+};
+
+inline constexpr size_t kGfx9Bf16ArgumentBytes = 512;
+
+static_assert(sizeof(Gfx9ForwardArguments) == 656);
+static_assert(offsetof(Gfx9ForwardArguments, logsumexp) == 0x040);
+static_assert(offsetof(Gfx9ForwardArguments, scale) == 0x050);
+static_assert(offsetof(Gfx9ForwardArguments, query_tile) == 0x080);
+static_assert(offsetof(Gfx9ForwardArguments, heads_per_key_head) == 0x0b0);
+static_assert(offsetof(Gfx9ForwardArguments, order) == 0x0f0);
+static_assert(offsetof(Gfx9ForwardArguments, keys) == 0x110);
+static_assert(offsetof(Gfx9ForwardArguments, heads) == 0x140);
+static_assert(offsetof(Gfx9ForwardArguments, output_row) == 0x180);
+static_assert(offsetof(Gfx9ForwardArguments, query_sums) == 0x1b0);
+static_assert(offsetof(Gfx9ForwardArguments, logsumexp_head) == 0x1d0);
+static_assert(offsetof(Gfx9ForwardArguments, key_starts) == 0x1f0);
+static_assert(offsetof(Gfx9ForwardArguments, descales) == kGfx9Bf16ArgumentBytes);
+static_assert(offsetof(Gfx9ForwardArguments, descale_strides) == 0x230);
+
+struct [[gnu::packed]] Gfx1250ForwardArguments {
+  const void *output, *query, *key, *value, *logsumexp;
+  float scale;
+  uint32_t queries, query_row, query_tile, query_head, query_batch;
+  uint32_t heads_per_key_head, key_row, key_head, key_batch;
+  uint32_t order, writes_logsumexp, keys, heads;
+  uint32_t value_row, value_head, value_batch;
+  uint32_t output_row, output_head, output_batch;
+  uint32_t logsumexp_head;
+  const void* sinks;
+};
+
+static_assert(sizeof(Gfx1250ForwardArguments) == 132);
+static_assert(offsetof(Gfx1250ForwardArguments, scale) == 0x28);
+static_assert(offsetof(Gfx1250ForwardArguments, heads_per_key_head) == 0x40);
+static_assert(offsetof(Gfx1250ForwardArguments, order) == 0x50);
+static_assert(offsetof(Gfx1250ForwardArguments, keys) == 0x58);
+static_assert(offsetof(Gfx1250ForwardArguments, output_row) == 0x6c);
+static_assert(offsetof(Gfx1250ForwardArguments, logsumexp_head) == 0x78);
+static_assert(offsetof(Gfx1250ForwardArguments, sinks) == 0x7c);
+
+}  // namespace sdpa_rocm

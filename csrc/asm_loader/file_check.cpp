@@ -1,0 +1,30 @@
+#include "file_check.h"
+
+#include "argument_layouts.h"
+#include "code_object/code_object.h"
+
+namespace sdpa_rocm {
+
+std::optional<std::string> asm_file_defect(const AsmKernel& kernel, std::string_view image) {
+  if (image.empty()) return "it is empty";
+  try {
+    const code_object::CodeObject file(image);
+    if (file.architecture() != kernel.architecture) {
+      return "it is built for " + file.architecture() + ", not " + std::string(kernel.architecture);
+    }
+    const code_object::Kernel found = file.kernel(kernel.symbol);
+    const size_t ours =
+        kernel.is_gfx1250() ? sizeof(Gfx1250ForwardArguments) : kGfx9Bf16ArgumentBytes;
+    const bool declares_all =
+        !kernel.is_gfx1250() && found.argument_bytes == sizeof(Gfx9ForwardArguments);
+    if (found.argument_bytes != ours && !declares_all) {
+      return "its kernel takes " + std::to_string(found.argument_bytes) +
+             " bytes of arguments, not " + std::to_string(ours);
+    }
+    return std::nullopt;
+  } catch (const std::runtime_error& error) {
+    return error.what();
+  }
+}
+
+}  // namespace sdpa_rocm

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <optional>
+
+#include "catalog.h"
+
+namespace sdpa_rocm {
+
+// Why these bytes must not be handed to the runtime as this kernel, if they must not.
+std::optional<std::string> asm_file_defect(const AsmKernel& kernel, std::string_view image);
+
+}  // namespace sdpa_rocm

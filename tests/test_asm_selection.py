@@ -1,0 +1,111 @@
+"""Which calls reach AITER's kernels, and the reason for each that does not."""
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+
+from support.aiter import wheel_directory
+from support.checks import check_call, random_inputs, with_tensors
+from torch_sdpa_rocm import explain
+from torch_sdpa_rocm.testing import emulate
+
+
+@pytest.fixture(autouse=True)
+def _the_wheel(monkeypatch):
+    monkeypatch.setenv("AITER_ASM_DIR", str(wheel_directory()))
+
+
+def shaped(batch=2, heads=2, queries=300, keys=300, dim=128, dtype=torch.bfloat16):
+    """Never read, so they take no memory."""
+    return [torch.empty(batch, heads, rows, dim, dtype=dtype) for rows in (queries, keys, keys)]
+
+
+def strided(*strides):
+    return torch.empty_strided((2, 2, 300, 128), strides, dtype=torch.bfloat16)
+
+
+def test_table():
+    usual = query, key, value = shaped()
+    lengths = torch.tensor([300, 7])
+    causal = {"is_causal": True}
+    calls = {
+        "dense": (usual, {}),
+        "causal": (usual, causal),
+        "top left, Sq > Sk": (shaped(keys=200), {**causal, "alignment": "top_left"}),
+        "bottom right, Sq > Sk": (shaped(keys=200), {**causal, "alignment": "bottom_right"}),
+        "key_lengths": (usual, {"key_lengths": lengths}),
+        "key_lengths, causal": (usual, {"key_lengths": lengths, **causal}),
+        "both lengths, causal": (
+            usual,
+            {"key_lengths": lengths, "query_lengths": lengths, **causal},
+        ),
+        "key_starts, causal": (usual, {"key_starts": lengths, **causal}),
+        "diagonal_offsets": (usual, {"diagonal_offsets": lengths, **causal}),
+        "a window that hides nothing": (usual, {"window_left": 299, **causal}),
+        "a window": (usual, {"window_left": 298, **causal}),
+        "a window with offsets": (usual, {"window_left": 999, "diagonal_offsets": lengths}),
+        "fp16": (shaped(dtype=torch.float16), {}),
+        "D 64": (shaped(dim=64), {}),
+        "bias": (usual, {"bias": torch.zeros(300)}),
+        "softcap": (usual, {"softcap": 30.0}),
+        "scale 0": (usual, {"scale": 0.0}),
+        "huge scale": (usual, {"scale": 1e9}),
+        "no keys": (shaped(keys=0), {}),
+        "short": (shaped(queries=128), {}),
+        "many heads": (shaped(1, 65536, 1, 1), {}),
+        "misaligned": ([query, shaped(dim=129)[1][..., 1:], value], {}),
+        "repeated rows": ([query, key, value[:, :, :1].expand(value.shape)], {}),
+        "rows far apart": ([strided(0, 0, 2**20 + 8, 1), key, value], {}),
+        "heads far apart": ([query, strided(0, 2**31, 128, 1), value], {}),
+        "unlike K and V": ([query, key, strided(76800, 128, 256, 1)], {"key_lengths": lengths}),
+    }
+    rows = []
+    for name, (inputs, options) in calls.items():
+        with emulate("gfx950"):
+            explanation = explain(*inputs, **options)
+        kernels = " ".join(explanation.kernels).replace("aiter::fmha_fwd_hd128_", "")
+        rows.append(f"{name}: {explanation.declined.get('asm', kernels)}")
+    with emulate("gfx1250"):
+        rows.append(f"gfx1250: {explain(*usual, key_lengths=lengths).declined['asm']}")
+    assert_expected_inline(
+        "\n".join(rows),
+        """\
+dense: bf16
+causal: bf16_causal
+top left, Sq > Sk: bf16_causal bf16
+bottom right, Sq > Sk: bf16_causal asm_finish_bf16_d128
+key_lengths: asm_prepare bf16_group asm_finish_bf16_d128
+key_lengths, causal: asm_prepare bf16_causal_group bf16_group asm_finish_bf16_d128
+both lengths, causal: asm_prepare bf16_causal_group asm_finish_bf16_d128
+key_starts, causal: asm_prepare bf16_causal_group asm_finish_bf16_d128
+diagonal_offsets: asm_prepare bf16_causal_group bf16_group asm_finish_bf16_d128
+a window that hides nothing: bf16_causal
+a window: AITER's kernels take no window_left
+a window with offsets: AITER's kernels take no window_left
+fp16: AITER's kernels take bfloat16, got float16
+D 64: AITER has no kernel for D 64 and Dv 64 on gfx950
+bias: AITER's kernels take no bias
+softcap: AITER's kernels take no softcap
+scale 0: AITER's kernels need a scale from 1e-30 to 1000, got 0
+huge scale: AITER's kernels need a scale from 1e-30 to 1000, got 1e+09
+no keys: there are no queries or no keys
+short: it is not expected to be faster for Sq up to 128
+many heads: Hq or Sq is too large for the grids of AITER's kernels
+misaligned: the rows of key are not dense, apart and 16-byte aligned
+repeated rows: the rows of value are not dense, apart and 16-byte aligned
+rows far apart: the rows of query are over 2 MiB apart
+heads far apart: one batch element of key spans about 4 GiB or more
+unlike K and V: these strides would split the batch into launches too small to be faster
+gfx1250: AITER's kernels for gfx1250 cannot read a padded batch in place""",
+    )
+
+
+@pytest.mark.parametrize("chip", ["gfx942", "gfx950"])
+@pytest.mark.parametrize("options", [{}, {"key_lengths": [200, 0], "is_causal": True}], ids=str)
+def test_asm_is_chosen_unasked(chip, options):
+    inputs = random_inputs(2, queries=200, dim=128)
+    with emulate(chip) as emulation:
+        check_call(*inputs, **options)
+        explanation = explain(*inputs, **with_tensors(options))
+    assert explanation.backend == "asm" and emulation.launches == explanation.kernels * 2
+    assert explanation.declined["generated"] == "the ASM kernels are expected to be faster"

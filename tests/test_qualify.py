@@ -1,0 +1,164 @@
+"""`qualify`, on files that the table does not know."""
+
+import dataclasses
+import json
+import re
+import struct
+
+import pytest
+import torch
+
+from support.aiter import copy_of_the_wheel, wheel_directory
+from support.checks import check_call, random_inputs
+from support.processes import run_command
+from torch_sdpa_rocm import explain
+from torch_sdpa_rocm._commands import qualify
+from torch_sdpa_rocm._extension import native
+from torch_sdpa_rocm.asm.files import computes, examine
+from torch_sdpa_rocm.asm.verdicts import Verdict, write_verdict
+from torch_sdpa_rocm.generator.store import cache_directory
+from torch_sdpa_rocm.testing import emulate
+from torch_sdpa_rocm.testing._disassembler import disassemble
+
+DENSE, GROUPED = "fwd_hd128_bf16.co", "fwd_hd128_bf16_group.co"
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """A copy of the gfx950 files, and a cache that has the usual kernels and no verdicts."""
+    (cache_directory() / "kernels").mkdir(parents=True, exist_ok=True)
+    (tmp_path / "kernels").symlink_to(cache_directory() / "kernels")
+    monkeypatch.setenv("SDPA_ROCM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("AITER_ASM_DIR", str(tmp_path))
+    return copy_of_the_wheel(tmp_path)
+
+
+def patch(path, pattern, word, skip=0):
+    """Overwrites the first word of an instruction that matches."""
+    code = bytearray(path.read_bytes())
+    words = re.findall(rf"\t{pattern} *// \w+: ([\w ]+)", disassemble(bytes(code), "gfx950"))[
+        skip
+    ].split()
+    at = code.index(struct.pack(f"<{len(words)}I", *(int(text, 16) for text in words)))
+    struct.pack_into("<I", code, at, word(int(words[0], 16)))
+    path.write_bytes(code)
+
+
+def run_qualify(*options):
+    result = run_command("qualify", "--emulate", "gfx950", "--json", *options)
+    files = {file["path"].rpartition("/")[2]: file for file in json.loads(result.stdout)["files"]}
+    native.clear_plans()
+    return result, files
+
+
+def state_of(name):
+    return examine(next(k for k in native.asm_catalog() if k.file == f"fmha_v3_fwd/{name}"))
+
+
+def test_sound_files_are_used_once_qualified(folder, tmp_path):
+    for name in (DENSE, "fwd_hd128_bf16_causal_group.co"):
+        (folder / name).write_bytes((folder / name).read_bytes() + b"a later release")
+    inputs = random_inputs(queries=200, dim=128)
+    with emulate("gfx950"), pytest.warns(UserWarning, match="qualify"):
+        assert explain(*inputs).backend == "generated"
+
+    result, files = run_qualify()
+    assert result.returncode == 0 and result.stderr.count("Trying") == 2
+    assert files[DENSE]["reason"] == "qualified on emulated gfx950"
+    record = json.loads((tmp_path / f"verdicts/{state_of(DENSE).sha256}.emulator.json").read_text())
+    assert (record["format"], record["where"], record["failure"]) == (1, "emulated gfx950", None)
+    with emulate("gfx950") as chip:
+        check_call(*inputs)
+    assert chip.launches[:2] == ["aiter::fmha_fwd_hd128_bf16", "asm_finish_bf16_d128"]
+    assert "Trying" not in run_qualify()[0].stderr
+
+
+def test_files_that_compute_wrongly_are_rejected(folder):
+    # One exponential becomes a move; and the range of V's buffer no longer ends at the padding.
+    patch(folder / DENSE, r"v_exp_f32_e32 v\d+, v\d+", lambda word: word & ~0x1FE00 | 0x200, skip=9)
+    patch(folder / GROUPED, r"s_mov_b32 s18, s\d+", lambda word: word & ~0xFF | 0xC1)
+    result, files = run_qualify()
+    assert result.returncode == 1
+    assert [files[name]["state"] for name in (DENSE, GROUPED)] == ["rejected"] * 2
+    assert "whole tiles" in files[DENSE]["reason"] and "NaN padding" in files[GROUPED]["reason"]
+    with emulate("gfx950"), pytest.warns(UserWarning, match="failed to qualify on emulated gfx950"):
+        assert explain(*random_inputs(queries=200, dim=128)).backend == "generated"
+
+
+def test_what_the_emulator_cannot_run_gets_no_verdict(folder, tmp_path):
+    v_sin_f32 = 0x29
+    patch(
+        folder / DENSE,
+        r"v_rcp_iflag_f32_e32 v\d+, v\d+",
+        lambda word: word & ~0x1FE00 | v_sin_f32 << 9,
+    )
+    result, files = run_qualify()
+    assert (result.returncode, files[DENSE]["state"]) == (1, "undecided")
+    assert "v_sin_f32_e32 is not emulated" in files[DENSE]["reason"]
+    assert not (tmp_path / "verdicts").exists()
+
+
+@pytest.mark.parametrize(
+    ("script", "failure"),
+    [
+        ("kill -ABRT $$", "one key: the process died of SIGABRT"),
+        ("exec sleep 60", "did not finish in 2 s"),
+    ],
+)
+def test_a_trial_that_dies_or_hangs_is_a_failure(folder, tmp_path, monkeypatch, script, failure):
+    child = tmp_path / "python"
+    child.write_text(f"""#!/bin/sh\necho '{{"case": "one key"}}'\n{script}""")
+    child.chmod(0o755)
+    monkeypatch.setattr(qualify.sys, "executable", str(child))
+    monkeypatch.setattr(qualify, "SECONDS_PER_FILE", 2)
+    state, reason = qualify._qualify(0, state_of(DENSE), qualify.Place("cuda:0", "a GPU"))
+    assert state == "rejected" and failure in reason
+    assert state_of(DENSE).state == "rejected"
+
+
+def test_a_gpu_outranks_the_table_which_outranks_the_emulator(folder):
+    file = state_of(DENSE)
+    failed = Verdict(file.sha256, computes(file.kernel), False, "somewhere", "2026-01-01", "wrong")
+    write_verdict(failed)
+    assert state_of(DENSE).state == "trusted"
+    write_verdict(dataclasses.replace(failed, on_gpu=True, computes="something else"))
+    assert state_of(DENSE).state == "trusted"
+    write_verdict(dataclasses.replace(failed, on_gpu=True))
+    assert state_of(DENSE).state == "rejected"
+
+
+@pytest.mark.parametrize("changes", [{}, {"format": 2}, {"extra": 1}, "{", "[1]"], ids=str)
+def test_a_stored_verdict_of_format_1(folder, tmp_path, changes):
+    (folder / DENSE).write_bytes((folder / DENSE).read_bytes() + b"\0")
+    digest = state_of(DENSE).sha256
+    record = {
+        "format": 1,
+        "sha256": digest,
+        "computes": "gfx950 d128/128 plain dense",
+        "on_gpu": False,
+        "where": "emulated gfx950",
+        "date": "2026-12-25",
+        "failure": None,
+    }
+    (tmp_path / "verdicts").mkdir()
+    text = changes if isinstance(changes, str) else json.dumps(record | changes)
+    (tmp_path / f"verdicts/{digest}.emulator.json").write_text(text)
+    if changes:
+        with pytest.warns(UserWarning, match="skipping the verdict"):
+            assert state_of(DENSE).state == "unknown"
+    else:
+        assert state_of(DENSE).state == "trusted"
+
+
+def test_all_tries_known_files_too(folder):
+    for path in folder.glob("*.co"):
+        if path.name != GROUPED:
+            path.unlink()
+    assert run_qualify("--all")[1][GROUPED]["reason"] == "qualified on emulated gfx950"
+
+
+def test_it_says_when_there_is_nothing_to_try():
+    result = run_command("qualify", "--emulate", "gfx1250", AITER_ASM_DIR=wheel_directory())
+    assert result.returncode == 1 and "no AITER files for gfx1250; install" in result.stderr
+    if torch.version.hip is None:
+        assert "no supported AMD GPU here; pass --emulate" in run_command("qualify").stderr

@@ -1,0 +1,1 @@
+"""Finds AITER's code objects, and decides which of them to trust."""

@@ -1,0 +1,126 @@
+"""The accuracy rule that every backend is held to."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..reference import dense_attention_reference
+
+Options = dict[str, Any]
+
+
+def _column(options: Options, name: str, default: int, batch: int) -> list[int]:
+    values = options.get(name)
+    return [default] * batch if values is None else values.reshape(batch).tolist()
+
+
+def padding_of(query: Tensor, key: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    """Padded rows `[B, 1, Sq, 1]` and padded keys `[B, 1, Sk, 1]`."""
+    batch, queries, keys = query.shape[0], query.shape[2], key.shape[2]
+    rows = torch.ones(batch, 1, queries, 1, dtype=torch.bool, device=query.device)
+    columns = torch.ones(batch, 1, keys, 1, dtype=torch.bool, device=query.device)
+    ranges = zip(
+        _column(options, "query_lengths", queries, batch),
+        _column(options, "key_starts", 0, batch),
+        _column(options, "key_lengths", keys, batch),
+        strict=True,
+    )
+    for b, (length, start, end) in enumerate(ranges):
+        rows[b, :, : max(length, 0)] = False
+        columns[b, :, max(start, 0) : max(end, 0)] = False
+    return rows, columns
+
+
+def fill_padding(
+    query: Tensor, key: Tensor, value: Tensor, options: Options, junk: float = math.nan
+) -> None:
+    """In place, so that layouts stay. A bias is filled where it has an element of its own."""
+    rows, columns = padding_of(query, key, options)
+    query.masked_fill_(rows, junk)
+    key.masked_fill_(columns, junk)
+    value.masked_fill_(columns, junk)
+    bias = options.get("bias")
+    if bias is not None and bias.is_floating_point() and bias.dim() == 4:
+        unused = rows | columns.mT
+        for dim in range(4):
+            if bias.shape[dim] == 1:
+                unused = unused.all(dim, keepdim=True)
+        bias.masked_fill_(unused, junk)
+
+
+def _hidden_scores(query: Tensor, key: Tensor, options: Options) -> Tensor:
+    batch, queries, keys = query.shape[0], query.shape[2], key.shape[2]
+    rows, columns = padding_of(query, key, options)
+    hidden = rows | columns.mT
+    diagonals = _column(options, "diagonal_offsets", 0, batch)
+    distance = (
+        torch.arange(keys, device=key.device) - torch.arange(queries, device=key.device)[:, None]
+    )
+    left = options.get("window_left")
+    right = 0 if options.get("is_causal") else options.get("window_right")
+    for b, diagonal in enumerate(diagonals):
+        if options.get("alignment") == "bottom_right":
+            end = min(max(_column(options, "key_lengths", keys, batch)[b], 0), keys)
+            diagonal = end - int((~rows[b]).sum())
+        if left is not None:
+            hidden[b] |= distance < float(diagonal - left)
+        if right is not None:
+            hidden[b] |= distance > float(diagonal + right)
+    return hidden
+
+
+def plain_attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    """Textbook attention with every step in the inputs' dtype: the yardstick of the rule."""
+    group = query.shape[1] // key.shape[1]
+    value = value.masked_fill(padding_of(query, key, options)[1], 0)
+    scale = options.get("scale")
+    scores = query @ key.repeat_interleave(group, 1).mT
+    scores = scores * (query.shape[3] ** -0.5 if scale is None else scale)
+    if softcap := options.get("softcap"):
+        scores = softcap * torch.tanh(scores / softcap)
+    hidden = _hidden_scores(query, key, options)
+    if (bias := options.get("bias")) is not None:
+        if bias.dtype == torch.bool:
+            hidden = hidden | ~bias
+        else:
+            scores = (scores + bias).to(query.dtype)
+    weights = scores.masked_fill(hidden, -math.inf).softmax(-1).nan_to_num(0)
+    return weights @ value.repeat_interleave(group, 1)
+
+
+def _margin(dtype: torch.dtype, largest: float) -> float:
+    if dtype == torch.float32:
+        return 1e-5 * largest
+    if dtype == torch.float64:
+        return 1e-13 * largest  # the oracle's own rounding
+    return torch.finfo(dtype).eps * 2 ** math.floor(math.log2(largest)) if largest else 0
+
+
+def inaccuracy(
+    results: Sequence[Tensor], query: Tensor, key: Tensor, value: Tensor, **options: Any
+) -> str | None:
+    """How an output and a logsumexp break the rule, if they do."""
+    output, logsumexp = results
+    expected, expected_logsumexp = dense_attention_reference(query, key, value, **options)
+    found = output.shape, output.dtype, logsumexp.shape, logsumexp.dtype
+    if found != (expected.shape, query.dtype, expected_logsumexp.shape, torch.float32):
+        return f"the results have the wrong shapes or dtypes: {found}"
+
+    is_empty = expected_logsumexp.isneginf()
+    if not torch.equal(logsumexp.isneginf(), is_empty) or not (output[is_empty] == 0).all():
+        return "the rows with output 0 and logsumexp -inf are not those without keys"
+    error = (logsumexp - expected_logsumexp)[~is_empty].abs()
+    if not (error <= 1e-4 * expected_logsumexp[~is_empty].abs().clamp_min(1)).all():
+        return f"the logsumexp is off by {error.max().item():.3g}"
+    if output.numel() == 0:
+        return None
+
+    plain_error = (plain_attention(query, key, value, **options) - expected).abs().max().item()
+    allowed = 2 * plain_error + _margin(query.dtype, expected.abs().max().item())
+    worst = (output - expected).abs().max().item()
+    return (
+        None if worst <= allowed else f"the output is off by {worst:.3g}; {allowed:.3g} is allowed"
+    )
