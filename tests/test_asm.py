@@ -243,6 +243,12 @@ def test_nan_in_live_data_is_not_hidden(asm, tensor):
 
 
 @on(EVERY)
+def test_overflowing_logits_never_pass_for_padding(asm):
+    query, key, value = asm.inputs(1, 1, 130)
+    assert not attention(query * 3e4, key * 3e4, value)[1].isneginf().any()
+
+
+@on(EVERY)
 @pytest.mark.parametrize("scale", [1e-30, 1e-6, 3.0, 1e3])
 def test_the_range_of_scales(asm, scale):
     query, key, value = asm.inputs(1, 1, 40, 140)

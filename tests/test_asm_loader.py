@@ -30,7 +30,7 @@ def test_both_spellings_of_the_setting(monkeypatch, suffix):
     with emulate("gfx950"):
         assert "there is no no-aiter/gfx950/" in explain(*eligible()).declined["asm"]
         monkeypatch.setenv("AITER_ASM_DIR", f"{wheel_directory()}{suffix}")
-        assert explain(*eligible()).kernels == ["aiter::fmha_fwd_hd128_bf16"]
+        assert explain(*eligible()).kernels[0] == "aiter::fmha_fwd_hd128_bf16"
 
 
 @pytest.mark.parametrize("where", ["aiter_meta/hsa", "hsa", "elsewhere/hsa"])
@@ -44,7 +44,7 @@ def test_an_installed_aiter_is_found_and_not_imported(tmp_path, where):
         sys.path.insert(0, {str(tmp_path)!r})
         with torch_sdpa_rocm.testing.emulate("gfx950") as chip:
             torch_sdpa_rocm.attention(*torch.ones(3, 1, 1, 200, 128).bfloat16())
-        print(*chip.launches)
+        print(chip.launches[0])
         """,
         AITER_ASM_DIR="",
         AITER_META_DIR=tmp_path / "elsewhere",
@@ -136,7 +136,7 @@ def test_mi308_has_its_own_files(hip, monkeypatch, device, product):
     inputs = eligible()
     with hip.standing_in(device):
         assert_accurate(attention(*inputs), *inputs)
-    (launch,) = hip.launches
+    launch, _ = hip.launches
     assert launch.kernel == f"fmha_v3_fwd/{product}/fwd_hd128_bf16_rtne.co"
     assert (launch.device, len(launch.arguments), hip.current_device) == (device, 656, 0)
 
@@ -179,7 +179,9 @@ def test_log_names_the_file(monkeypatch, capfd):
     with emulate("gfx950"):
         for _ in range(2):
             attention(*eligible())
-    assert capfd.readouterr().err == (
+    first, finish = capfd.readouterr().err.splitlines()
+    assert "asm_finish" in finish
+    assert first == (
         "sdpa_rocm: new plan on device 1 (gfx950): aiter::fmha_fwd_hd128_bf16, from "
-        "fmha_v3_fwd/fwd_hd128_bf16.co\n"
+        "fmha_v3_fwd/fwd_hd128_bf16.co"
     )

@@ -70,16 +70,16 @@ def test_table():
     assert_expected_inline(
         "\n".join(rows),
         """\
-dense: bf16
-causal: bf16_causal
-top left, Sq > Sk: bf16_causal bf16
+dense: bf16 asm_finish_bf16_d128
+causal: bf16_causal asm_finish_bf16_d128
+top left, Sq > Sk: bf16_causal bf16 asm_finish_bf16_d128
 bottom right, Sq > Sk: bf16_causal asm_finish_bf16_d128
 key_lengths: asm_prepare bf16_group asm_finish_bf16_d128
 key_lengths, causal: asm_prepare bf16_causal_group bf16_group asm_finish_bf16_d128
 both lengths, causal: asm_prepare bf16_causal_group asm_finish_bf16_d128
 key_starts, causal: asm_prepare bf16_causal_group asm_finish_bf16_d128
 diagonal_offsets: asm_prepare bf16_causal_group bf16_group asm_finish_bf16_d128
-a window that hides nothing: bf16_causal
+a window that hides nothing: bf16_causal asm_finish_bf16_d128
 a window: AITER's kernels take no window_left
 a window with offsets: AITER's kernels take no window_left
 fp16: AITER's kernels take bfloat16, got float16

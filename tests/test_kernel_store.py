@@ -155,12 +155,12 @@ def test_a_miss_without_triton_names_the_command_that_mends_it(tmp_path):
 
 def test_default_bundle(tmp_path):
     result = run_command("precompile", "--arch", "gfx942", "gfx950", "--output", tmp_path, "--json")
-    assert result.returncode == 0 and "#] 8/8 kernels" in result.stderr
+    assert result.returncode == 0 and "#] 12/12 kernels" in result.stderr
+    forward = [f"forward_{dtype}_d{dim}" for dtype in ("bf16", "fp16") for dim in (64, 128)]
     assert json.loads(result.stdout)["kernels"] == [
-        f"{tmp_path}/{chip}/forward_{dtype}_d{dim}.kernel"
+        f"{tmp_path}/{chip}/{name}.kernel"
         for chip in ("gfx942", "gfx950")
-        for dtype in ("bf16", "fp16")
-        for dim in (64, 128)
+        for name in (*forward, "asm_prepare", "asm_finish_bf16_d128")
     ]
     report = json.loads(run_command("info", "--json", SDPA_ROCM_BUNDLE_DIR=tmp_path).stdout)
-    assert report["bundle"]["kernels"] == {"gfx942": 4, "gfx950": 4}
+    assert report["bundle"]["kernels"] == {"gfx942": 6, "gfx950": 6}

@@ -85,6 +85,15 @@ def test_files_that_compute_wrongly_are_rejected(folder):
         assert explain(*random_inputs(queries=200, dim=128)).backend == "generated"
 
 
+def test_a_file_that_takes_the_keys_strides_for_the_values_is_rejected(folder):
+    code = (folder / DENSE).read_bytes()
+    listing = disassemble(code, "gfx950")
+    (load,) = re.findall(r"s_load_dword s\d+, s\[0:1\], 0x150 *// \w+: (\w+)", listing)
+    right, wrong = (struct.pack("<2I", int(load, 16), offset) for offset in (0x150, 0xC0))
+    (folder / DENSE).write_bytes(code.replace(right, wrong))
+    assert "unlike strides" in run_qualify()[1][DENSE]["reason"]
+
+
 def test_what_the_emulator_cannot_run_gets_no_verdict(folder, tmp_path):
     v_sin_f32 = 0x29
     patch(
@@ -93,27 +102,41 @@ def test_what_the_emulator_cannot_run_gets_no_verdict(folder, tmp_path):
         lambda word: word & ~0x1FE00 | v_sin_f32 << 9,
     )
     result, files = run_qualify()
-    assert (result.returncode, files[DENSE]["state"]) == (1, "undecided")
-    assert "v_sin_f32_e32 is not emulated" in files[DENSE]["reason"]
+    assert (result.returncode, files[DENSE]["trial"]) == (1, "undecided")
+    assert "v_sin_f32_e32 is not emulated" in files[DENSE]["details"]
     assert not (tmp_path / "verdicts").exists()
 
 
 @pytest.mark.parametrize(
     ("script", "failure"),
     [
-        ("kill -ABRT $$", "one key: the process died of SIGABRT"),
+        ("kill -ABRT $$", "the process died of SIGABRT"),
         ("exec sleep 60", "did not finish in 2 s"),
     ],
 )
-def test_a_trial_that_dies_or_hangs_is_a_failure(folder, tmp_path, monkeypatch, script, failure):
+@pytest.mark.parametrize("running", ['"one key"', "null"])
+def test_a_death_or_hang_counts_only_while_the_file_runs(
+    folder, tmp_path, monkeypatch, script, failure, running
+):
     child = tmp_path / "python"
-    child.write_text(f"""#!/bin/sh\necho '{{"case": "one key"}}'\n{script}""")
+    child.write_text(f"""#!/bin/sh\necho '{{"running": {running}}}'\n{script}""")
     child.chmod(0o755)
     monkeypatch.setattr(qualify.sys, "executable", str(child))
     monkeypatch.setattr(qualify, "SECONDS_PER_FILE", 2)
-    state, reason = qualify._qualify(0, state_of(DENSE), qualify.Place("cuda:0", "a GPU"))
-    assert state == "rejected" and failure in reason
-    assert state_of(DENSE).state == "rejected"
+    trial, details = qualify._qualify(0, state_of(DENSE), qualify.Place("cuda:0", "a GPU"))
+    expected = ("undecided", "trusted") if running == "null" else ("failed", "rejected")
+    assert (trial, state_of(DENSE).state) == expected and failure in details
+
+
+def test_a_gpu_retries_what_only_the_emulator_has_tried(folder):
+    gpu, emulator = qualify.Place("cuda:0", "a GPU"), qualify.Place("cpu", "emulated")
+    assert not qualify._is_untried(state_of(DENSE), gpu)
+    (folder / DENSE).write_bytes((folder / DENSE).read_bytes() + b"\0")
+    file = state_of(DENSE)
+    for on_gpu in (False, True):
+        write_verdict(Verdict(file.sha256, computes(file.kernel), on_gpu, "", "", None))
+        assert not qualify._is_untried(state_of(DENSE), emulator)
+        assert qualify._is_untried(state_of(DENSE), gpu) == (not on_gpu)
 
 
 def test_a_gpu_outranks_the_table_which_outranks_the_emulator(folder):
@@ -154,7 +177,7 @@ def test_all_tries_known_files_too(folder):
     for path in folder.glob("*.co"):
         if path.name != GROUPED:
             path.unlink()
-    assert run_qualify("--all")[1][GROUPED]["reason"] == "qualified on emulated gfx950"
+    assert run_qualify("--all")[1][GROUPED]["trial"] == "passed"
 
 
 def test_it_says_when_there_is_nothing_to_try():

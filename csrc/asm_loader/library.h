@@ -16,7 +16,6 @@ struct AsmFile {
   std::optional<std::string> refusal;
   std::vector<char> image;
   bool needs_plain_order;
-  bool hides_nan;
 };
 
 struct AsmPlan {

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 from .._extension import native
-from ..asm.files import AsmFile, computes, examine
+from ..asm.files import AsmFile, computes, examine, known_files
 from ..asm.locations import HOW_TO_GET_AITER
-from ..asm.verdicts import Verdict, write_verdict
+from ..asm.verdicts import Verdict, read_verdict, write_verdict
 from ..generator.store import cache_directory
 from ..generator.targets import AMD_ARCHITECTURES
 from ..testing._disassembler import find_disassembler
@@ -26,6 +26,10 @@ FAULT_SIGNALS = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, s
 class Place(NamedTuple):
     device: str  # "cpu" for the emulator
     name: str
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.device != "cpu"
 
 
 class NoVerdict(Exception):
@@ -64,33 +68,44 @@ def _failure_in_trial(index: int, file: AsmFile, place: Place) -> str | None:
     module = "torch_sdpa_rocm.testing._asm_trial"
     command = [sys.executable, "-m", module, str(index), file.sha256, place.device]
     try:
-        child = subprocess.run(command, capture_output=True, text=True, timeout=SECONDS_PER_FILE)
-    except subprocess.TimeoutExpired:
-        return f"it did not finish in {SECONDS_PER_FILE} s"
+        child = subprocess.run(command, capture_output=True, timeout=SECONDS_PER_FILE)
+        stdout, ending = child.stdout, child.stderr.decode().strip().rpartition("\n")[2]
+        if is_a_fault := -child.returncode in FAULT_SIGNALS:
+            ending = f"the process died of {signal.Signals(-child.returncode).name}"
+    except subprocess.TimeoutExpired as expired:
+        stdout, ending = expired.stdout or b"", f"it did not finish in {SECONDS_PER_FILE} s"
+        is_a_fault = True
     said: dict[str, Any] = {}
-    for line in child.stdout.splitlines():
-        if line.startswith("{"):
+    for line in stdout.splitlines():
+        if line.startswith(b"{"):
             said |= json.loads(line)
     if "failure" in said:
         return said["failure"]
-    if "case" in said and -child.returncode in FAULT_SIGNALS:
-        return f"{said['case']}: the process died of {signal.Signals(-child.returncode).name}"
-    raise NoVerdict(child.stderr.strip().rpartition("\n")[2] or f"exit status {child.returncode}")
+    if is_a_fault and said.get("running"):
+        return f"{said['running']}: {ending}"
+    raise NoVerdict(ending or "the process was ended from outside")
 
 
 def _qualify(index: int, file: AsmFile, place: Place) -> tuple[str, str]:
+    """Returns "passed", "failed" or "undecided", and the details."""
     print(f"Trying {file.path} on {place.name}", file=sys.stderr, flush=True)
     try:
         failure = _failure_in_trial(index, file, place)
     except NoVerdict as reason:
         return "undecided", f"the trial could not finish: {reason}"
     today = datetime.date.today().isoformat()
-    on_gpu = place.device != "cpu"
-    write_verdict(Verdict(file.sha256, computes(file.kernel), on_gpu, place.name, today, failure))
-    return (
-        ("rejected", f"on {place.name}, {failure}")
-        if failure
-        else ("trusted", f"qualified on {place.name}")
+    write_verdict(
+        Verdict(file.sha256, computes(file.kernel), place.is_gpu, place.name, today, failure)
+    )
+    return ("failed", f"on {place.name}, {failure}") if failure else ("passed", f"on {place.name}")
+
+
+def _is_untried(file: AsmFile, place: Place) -> bool:
+    is_listed = file.state == "trusted" and file.sha256 in known_files()
+    return file.state == "unknown" or (
+        place.is_gpu
+        and not is_listed
+        and not read_verdict(file.sha256, computes(file.kernel), on_gpu=True)
     )
 
 
@@ -110,14 +125,21 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
     files = []
     for index, file in found:
-        state, reason = file.state, file.reason
-        if state == "unknown" or (arguments.all and state != "damaged"):
-            state, reason = _qualify(index, file, places[file.kernel.architecture])
-        files.append({"path": str(file.path), "state": state, "reason": reason})
-    return {"ok": all(file["state"] == "trusted" for file in files), "files": files}
+        place, trial, details = places[file.kernel.architecture], None, None
+        if file.state != "damaged" and (arguments.all or _is_untried(file, place)):
+            trial, details = _qualify(index, file, place)
+        # The state is the dispatcher's view, in which another verdict may outrank this trial.
+        now = examine(file.kernel)
+        entry = {"path": str(now.path), "state": now.state, "reason": now.reason}
+        files.append(entry | {"trial": trial, "details": details})
+    is_ok = all(file["state"] == "trusted" and file["trial"] in (None, "passed") for file in files)
+    return {"ok": is_ok, "files": files}
 
 
 def describe(report: dict[str, Any]) -> str:
-    return "\n".join(
-        f"{file['state']:<9} {file['path']}\n          {file['reason']}" for file in report["files"]
-    )
+    lines = []
+    for file in report["files"]:
+        lines += [file["path"], f"  {file['state']}: {file['reason']}"]
+        if file["trial"]:
+            lines.append(f"  this trial {file['trial']}: {file['details']}")
+    return "\n".join(lines)

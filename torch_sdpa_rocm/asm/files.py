@@ -12,7 +12,7 @@ from .locations import HOW_TO_GET_AITER, asm_directory
 from .verdicts import read_verdict
 
 # A file that is not in the table is tried, and then used, as if it had every known quirk.
-ALL_QUIRKS = frozenset({"plain_order", "hides_nan"})
+ALL_QUIRKS = frozenset({"plain_order"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +61,7 @@ def _judge(file: AsmFile) -> AsmFile:
     if verdict.failure is None:
         return dataclasses.replace(file, state="trusted", reason=f"qualified on {verdict.where}")
     reason = f"{file.path} failed to qualify on {verdict.where}: {verdict.failure}"
+    reason += " (`qualify --all` tries it again)"
     return dataclasses.replace(file, state="rejected", reason=reason)
 
 

@@ -1,6 +1,7 @@
 """Where AITER's files are. The package is never imported: that builds code and sets variables."""
 
 import os
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,7 +15,12 @@ def _installed_roots() -> list[Path]:
     roots = []
     if chosen := os.environ.get("AITER_META_DIR"):
         roots.append(Path(chosen, "hsa"))
-    package = find_spec("aiter")
+    # A stub that a program has put in sys.modules may have no spec.
+    package = (
+        getattr(sys.modules.get("aiter"), "__spec__", None)
+        if "aiter" in sys.modules
+        else find_spec("aiter")
+    )
     if package and package.origin:
         # Beside the package, in a wheel and in a checkout.
         roots += [Path(package.origin).parents[1] / name for name in ("aiter_meta/hsa", "hsa")]

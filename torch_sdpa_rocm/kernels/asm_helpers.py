@@ -113,7 +113,7 @@ def asm_finish(
 
     source = written.data + batch * written.batch_stride + head * written.head_stride
     values = tl.load(source + rows, mask=has_keys)
-    # A row with keys has -inf only where a kernel has hidden a NaN.
+    # The kernels store -inf for a NaN or an underflow too, which must not pass for padding.
     values = tl.where(values == float("-inf"), float("nan"), values)
     destination = logsumexp + (batch * shape.heads + head) * shape.queries
     tl.store(destination + rows, tl.where(has_keys, values, float("-inf")), rows < shape.queries)

@@ -25,7 +25,7 @@ Plans load_plans(const Problem& problem, const AsmSchedule& schedule) {
   return {schedule.causal ? asm_plan(gpu, schedule.causal) : nullptr,
           schedule.plain ? asm_plan(gpu, schedule.plain) : nullptr,
           schedule.dense ? nullptr : plan_for(gpu, asm_prepare_spec()),
-          schedule.finishes ? plan_for(gpu, asm_finish_spec(problem)) : nullptr};
+          plan_for(gpu, asm_finish_spec(problem))};
 }
 
 at::Tensor part(const at::Tensor& tensor, int64_t dim, int64_t begin, int64_t end) {
@@ -151,7 +151,7 @@ void run_elements(const Problem& problem, const AsmSchedule& schedule, const Pla
   const Results written{results.output, logsumexp_for_kernels(problem, !schedule.dense, results)};
   if (plans.causal) launch(problem, *schedule.causal, *plans.causal, written, causal);
   if (plans.plain) launch(problem, *schedule.plain, *plans.plain, written, plain);
-  if (plans.finish) finish(problem, *plans.finish, written.logsumexp, results);
+  finish(problem, *plans.finish, written.logsumexp, results);
 }
 
 }  // namespace

@@ -169,13 +169,11 @@ std::variant<AsmSchedule, Refusal> schedule_asm(const Problem& problem, bool mus
   const bool needs_causal = dense ? dense->diagonal_end > 0 : problem.band.right.has_value();
   const bool needs_plain = dense ? dense->diagonal_end < problem.queries
                                  : !needs_causal || !ends_on_the_diagonal(problem);
-  schedule.finishes = !dense || dense->empty_end > 0;
   for (const bool is_causal : {true, false}) {
     if (!(is_causal ? needs_causal : needs_plain)) continue;
     auto& file = is_causal ? schedule.causal : schedule.plain;
     file = asm_file(*find_asm_kernel(kind_of(problem, is_causal, !dense)));
     if (file->refusal) return *file->refusal;
-    schedule.finishes |= file->hides_nan;
   }
   return schedule;
 }

@@ -24,7 +24,6 @@ struct AsmSchedule {
   std::optional<RowSplit> dense;                 // absent if the grouped kernels run
   std::shared_ptr<const AsmFile> causal, plain;  // null if not needed
   int64_t elements_per_launch;
-  bool finishes;  // asm_finish runs last
 };
 
 using Refusal = std::string;

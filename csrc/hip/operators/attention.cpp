@@ -37,7 +37,7 @@ Strings kernels_of(const Selection& selection, const Problem& problem) {
     for (const auto& file : {schedule->causal, schedule->plain}) {
       if (file) kernels.push_back('"' + file->kernel.name + '"');
     }
-    if (schedule->finishes) kernels.push_back(asm_finish_spec(problem).json());
+    kernels.push_back(asm_finish_spec(problem).json());
   }
   return kernels;
 }

@@ -45,8 +45,7 @@ void set_python_asm_source(py::function source) {
     return AsmFile{kernel,
                    file.attr("refusal").cast<std::optional<std::string>>(),
                    {code.begin(), code.end()},
-                   quirks.contains("plain_order"),
-                   quirks.contains("hides_nan")};
+                   quirks.contains("plain_order")};
   });
 }
 
