@@ -1,98 +1,32 @@
 """Times the forward pass beside its peers, and writes forward.md, forward.json and forward.png."""
 
-import argparse
-import json
-import sys
-from importlib.metadata import distributions
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from . import measure, report
-from .peers import OURS, Contender, contenders
+from . import harness, measure
+from .peers import Contender, contenders
 from .workloads import WORKLOADS, Workload, make_inputs
-
-REPORTED_PACKAGES = ("triton", "cudnn", "aiter")
 
 
 def benchmark(
     workload: Workload, field: dict[str, Contender], device: torch.device, rounds: int
 ) -> dict[str, Any]:
     inputs = make_inputs(workload, device)
-    calls: dict[str, measure.Call] = {}
-    errors, not_run = {}, {}
-    for name, prepare in field.items():
-        try:
-            runner = prepare(inputs)
-            errors[name] = measure.relative_error(inputs, runner.unpack(runner.run()))
-            if not errors[name] <= measure.LARGEST_RELATIVE_ERROR:
-                raise RuntimeError(f"wrong result, relative error {errors[name]:.3g}")
-            calls[name] = runner.run
-        except Exception as error:
-            if name == OURS:
-                raise
-            # A peer may be missing or refuse a shape. The table says so.
-            not_run[name] = f"{type(error).__name__}: {error}".splitlines()[0]
 
-    seconds = measure.median_seconds(calls, device, rounds)
-    on_gpu = device.type != "cpu"
-    return {
-        "name": workload.name,
-        "unit": workload.unit,
-        "rates": {name: inputs.useful_work() / time / 1e12 for name, time in seconds.items()},
-        "seconds": seconds,
-        "relative_errors": errors,
-        "workspace_bytes": measure.workspace_bytes(inputs, calls[OURS]) if on_gpu else None,
-        "not_run": not_run,
-    }
+    def checked(name: str) -> tuple[measure.Call, float]:
+        runner = field[name](inputs)
+        return runner.run, measure.relative_error(inputs, runner.unpack(runner.run()))
 
-
-def versions() -> dict[str, str]:
-    found = {
-        package.name: package.version
-        for package in distributions()
-        if any(word in package.name.lower() for word in REPORTED_PACKAGES)
-    }
-    return {"torch": str(torch.__version__), **dict(sorted(found.items()))}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.forward", description=__doc__)
-    parser.add_argument("--output", type=Path, default=Path("benchmark-results"), metavar="DIR")
-    parser.add_argument("--workload", nargs="+", choices=[workload.name for workload in WORKLOADS])
-    parser.add_argument("--rounds", type=int, default=5, help="bursts of 10 calls per contender")
-    parser.add_argument(
-        "--dry-run", action="store_true", help="tiny shapes on the CPU, to try the script itself"
+    results = inputs.query.nbytes + 4 * inputs.query[..., 0].numel()
+    return harness.compare(
+        workload, list(field), checked, inputs.useful_work(), results, device, rounds
     )
-    arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error(f"--rounds must be at least 1, got {arguments.rounds}")
-    if not arguments.dry_run and not torch.cuda.is_available():
-        parser.error("PyTorch sees no GPU; --dry-run tries the script without one")
-    device = torch.device("cpu" if arguments.dry_run else "cuda")
-    arguments.output.mkdir(parents=True, exist_ok=True)
 
-    field = contenders(device)
-    results: dict[str, Any] = {
-        "device": "the CPU, in a dry run" if arguments.dry_run else torch.cuda.get_device_name(),
-        "versions": versions(),
-        "contenders": list(field),
-        "host_microseconds": measure.host_microseconds(device, arguments.rounds),
-        "workloads": [],
-    }
-    for workload in WORKLOADS:
-        if arguments.workload is None or workload.name in arguments.workload:
-            print(workload.name, file=sys.stderr, flush=True)
-            shape = workload.shrunk() if arguments.dry_run else workload
-            results["workloads"].append(benchmark(shape, field, device, arguments.rounds))
 
-    text = report.table(results)
-    print(text)
-    (arguments.output / "forward.md").write_text(text, encoding="utf-8")
-    (arguments.output / "forward.json").write_text(json.dumps(results, indent=2), encoding="utf-8")
-    report.plot(results, arguments.output / "forward.png")
+def host_time(device: torch.device, rounds: int) -> dict[str, Any]:
+    return {"host_microseconds": measure.host_microseconds(device, rounds)}
 
 
 if __name__ == "__main__":
-    main()
+    harness.main("forward", __doc__, WORKLOADS, contenders, benchmark, host_time)

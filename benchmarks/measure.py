@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -43,6 +43,27 @@ def relative_error(inputs: Inputs, output: torch.Tensor) -> float:
     return float(torch.stack(errors).max())
 
 
+def _sample(inputs: Inputs, tensor: torch.Tensor) -> torch.Tensor:
+    """The live rows of the shortest sequence, in the first key head or the heads that share it."""
+    batch = int(inputs.key_lengths.argmin())
+    heads = tensor.shape[1] // inputs.workload.key_heads
+    return tensor[batch : batch + 1, :heads, : int(inputs.key_lengths[batch])].detach()
+
+
+def sampled_gradients(inputs: Inputs, grad_output: torch.Tensor) -> Sequence[torch.Tensor]:
+    tensors = inputs.query, inputs.key, inputs.value
+    query, key, value = leaves = [_sample(inputs, t).double().requires_grad_() for t in tensors]
+    output, _ = dense_attention_reference(query, key, value, is_causal=inputs.workload.causal)
+    return torch.autograd.grad(output, leaves, _sample(inputs, grad_output).double())
+
+
+def gradient_error(
+    inputs: Inputs, gradients: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]
+) -> float:
+    pairs = zip(gradients, expected, strict=True)
+    return float(torch.stack([(_sample(inputs, a) - b).norm() / b.norm() for a, b in pairs]).max())
+
+
 def _wall_seconds(call: Call, repeats: int = 1) -> float:
     start = time.perf_counter()
     for _ in range(repeats):
@@ -80,13 +101,12 @@ def median_seconds(
     return {name: statistics.median(seconds) for name, seconds in samples.items()}
 
 
-def workspace_bytes(inputs: Inputs, call: Call) -> int:
-    """GPU memory that one of our calls requests beyond its output and logsumexp."""
+def peak_bytes(call: Call) -> int:
+    """GPU memory that a call requests, its results included."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     call()
-    results = inputs.query.nbytes + 4 * inputs.query[..., 0].numel()
-    return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - results)
+    return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
 
 
 def host_microseconds(device: torch.device, rounds: int) -> dict[str, float]:

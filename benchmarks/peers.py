@@ -3,7 +3,7 @@
 Masks, block tables, graphs and packed copies are made beforehand and are not timed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,12 +25,14 @@ OURS = "sdpa_rocm"
 class Runner:
     run: Callable[[], Tensor]
     unpack: Callable[[Tensor], Tensor] = lambda output: output  # to [B, H, Sq, D], for checking
+    pack: Callable[[Tensor], Tensor] = lambda tensor: tensor
+    packed: Sequence[Tensor] = ()  # its own Q, K and V, if it has them
 
 
 Contender = Callable[[Inputs], Runner]
 
 
-def _live(lengths: Tensor, size: int) -> Tensor:
+def live_rows(lengths: Tensor, size: int) -> Tensor:
     return row_is_live(torch.arange(size, device=lengths.device), lengths[:, None])
 
 
@@ -48,7 +50,7 @@ def stock_sdpa(backends: list[SDPBackend], inputs: Inputs) -> Runner:
     shape = inputs.workload
     options: dict[str, Any] = {"enable_gqa": shape.heads != shape.key_heads}
     if shape.padded:
-        keep = _live(inputs.key_lengths, shape.length)[:, None, None, :]
+        keep = live_rows(inputs.key_lengths, shape.length)[:, None, None, :]
         if shape.causal:
             keep = keep.expand(-1, 1, shape.length, -1).tril()
         options["attn_mask"] = torch.where(keep, 0, -torch.inf).to(inputs.query.dtype)
@@ -64,43 +66,60 @@ def stock_sdpa(backends: list[SDPBackend], inputs: Inputs) -> Runner:
     return Runner(run)
 
 
-def cudnn_given_lengths(inputs: Inputs) -> Runner:
+def cudnn_inputs(inputs: Inputs) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    tensors = {
+        "q": inputs.query.detach(),
+        "k": inputs.key.detach(),
+        "v": inputs.value.detach(),
+        "seq_len_q": inputs.query_lengths.view(-1, 1, 1, 1),
+        "seq_len_kv": inputs.key_lengths.view(-1, 1, 1, 1),
+    }
+    shape = inputs.workload
+    return tensors, {
+        "attn_scale": shape.head_dim**-0.5,
+        "use_padding_mask": True,
+        "use_causal_mask": shape.causal,
+    }
+
+
+def cudnn_graph(
+    operation: Any, tensors: dict[str, Tensor], options: dict[str, Any], results: list[Tensor]
+) -> Callable[[], list[Tensor]]:
+    """Builds a graph of one operation, and returns a call that fills in `results`."""
     import cudnn
 
     handle = cudnn.create_handle()
     cudnn.set_stream(handle=handle, stream=torch.cuda.current_stream().cuda_stream)
+    types = {torch.bfloat16: cudnn.data_type.BFLOAT16, torch.float32: cudnn.data_type.FLOAT}
     graph = cudnn.pygraph(
-        io_data_type=cudnn.data_type.BFLOAT16,
-        intermediate_data_type=cudnn.data_type.FLOAT,
-        compute_data_type=cudnn.data_type.FLOAT,
+        io_data_type=types[torch.bfloat16],
+        intermediate_data_type=types[torch.float32],
+        compute_data_type=types[torch.float32],
         handle=handle,
     )
-    tensors = {
-        "q": inputs.query,
-        "k": inputs.key,
-        "v": inputs.value,
-        "seq_len_q": inputs.query_lengths.view(-1, 1, 1, 1),
-        "seq_len_kv": inputs.key_lengths.view(-1, 1, 1, 1),
-    }
     nodes = {name: graph.tensor_like(tensor) for name, tensor in tensors.items()}
-    output_node, _ = graph.sdpa(
-        **nodes,
-        attn_scale=inputs.workload.head_dim**-0.5,
-        use_padding_mask=True,
-        use_causal_mask=inputs.workload.causal,
-        generate_stats=False,
-    )
-    output = torch.empty_like(inputs.query)
-    output_node.set_output(True).set_dim(output.shape).set_stride(output.stride())
+    bound = {nodes[name]: tensor for name, tensor in tensors.items()}
+    for node, result in zip(operation(graph, **nodes, **options), results, strict=False):
+        node.set_output(True).set_dim(result.shape).set_stride(result.stride())
+        bound[node.set_data_type(types[result.dtype])] = result
     graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-    workspace = output.new_empty(max(graph.get_workspace_size(), 1), dtype=torch.uint8)
-    bound = {nodes[name]: tensor for name, tensor in tensors.items()} | {output_node: output}
+    workspace = results[0].new_empty(max(graph.get_workspace_size(), 1), dtype=torch.uint8)
 
-    def run() -> Tensor:
+    def run() -> list[Tensor]:
         graph.execute(bound, workspace, handle=handle)
-        return output
+        return results
 
-    return Runner(run)
+    return run
+
+
+def cudnn_given_lengths(inputs: Inputs, statistics: Tensor | None = None) -> Runner:
+    import cudnn
+
+    tensors, options = cudnn_inputs(inputs)
+    results = [torch.zeros_like(inputs.query)] + ([] if statistics is None else [statistics])
+    options["generate_stats"] = statistics is not None
+    run = cudnn_graph(cudnn.pygraph.sdpa, tensors, options, results)
+    return Runner(lambda: run()[0])
 
 
 def flex(inputs: Inputs) -> Runner:
@@ -127,9 +146,9 @@ def flex(inputs: Inputs) -> Runner:
 def _on_packed(function: Callable[..., Tensor], inputs: Inputs) -> Runner:
     """`function` takes q, k, v, both offset arrays and both largest lengths."""
     rows, keys = inputs.query.shape[2], inputs.key.shape[2]
-    live, kept = _live(inputs.query_lengths, rows), _live(inputs.key_lengths, keys)
+    live, kept = live_rows(inputs.query_lengths, rows), live_rows(inputs.key_lengths, keys)
     packed = [
-        tensor.transpose(1, 2)[mask]
+        tensor.transpose(1, 2)[mask].detach().requires_grad_(tensor.requires_grad)
         for tensor, mask in ((inputs.query, live), (inputs.key, kept), (inputs.value, kept))
     ]
     offsets = [
@@ -138,11 +157,16 @@ def _on_packed(function: Callable[..., Tensor], inputs: Inputs) -> Runner:
     ]
 
     def unpack(output: Tensor) -> Tensor:
-        padded = torch.zeros_like(inputs.query)
-        padded.transpose(1, 2)[live] = output
-        return padded
+        padded = output.new_zeros((*live.shape, *output.shape[1:]))
+        padded[live] = output
+        return padded.transpose(1, 2)
 
-    return Runner(partial(function, *packed, *offsets, rows, keys), unpack)
+    return Runner(
+        partial(function, *packed, *offsets, rows, keys),
+        unpack,
+        lambda padded: padded.transpose(1, 2)[live],
+        packed,
+    )
 
 
 def packed_flash(inputs: Inputs) -> Runner:
@@ -164,6 +188,8 @@ def aiter_flash(inputs: Inputs) -> Runner:
     return Runner(
         partial(aiter.flash_attn_func, *tensors, causal=causal),
         unpack=lambda output: output.transpose(1, 2),
+        pack=lambda padded: padded.transpose(1, 2),
+        packed=tensors,
     )
 
 

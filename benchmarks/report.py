@@ -40,11 +40,17 @@ def table(results: Results) -> str:
             f"- {name}, {workload['name']}: {why}" for name, why in workload["not_run"].items()
         ]
 
-    host = ", ".join(f"{name} {us:.1f} µs" for name, us in results["host_microseconds"].items())
     versions = ", ".join(f"{name} {number}" for name, number in results["versions"].items())
     lines = [f"Measured on {results['device']} ({versions}).", ""]
     lines += [f"| {' | '.join(row)} |" for row in rows]
-    lines += ["", f"Host time of a warm tiny call: {host}."]
+    if times := results.get("host_microseconds"):
+        host = ", ".join(f"{name} {us:.1f} µs" for name, us in times.items())
+        lines += ["", f"Host time of a warm tiny call: {host}."]
+    if peaks := results.get("peak_bytes"):
+        memory = ", ".join(
+            f"{size / 2**20:.0f} MiB at S {length}" for length, size in peaks.items()
+        )
+        lines += ["", f"Peak memory of a forward and backward pass: {memory}."]
     if notes:
         lines += ["", "Not run:", *notes]
     return "\n".join(lines) + "\n"
@@ -73,5 +79,5 @@ def plot(results: Results, path: Path) -> None:
         axes.set_xticks(range(len(workloads)), [workload["name"] for workload in workloads])
         axes.set_ylabel(f"useful {unit}")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
-    figure.suptitle(f"bf16 forward, measured on {results['device']}")
+    figure.suptitle(f"bf16 {results['pass']}, measured on {results['device']}")
     figure.savefig(path, dpi=100)

@@ -57,7 +57,7 @@ class Asm:
     @property
     def launches(self):
         """Those of AITER's kernels."""
-        return [launch for launch in self.emulation._session.launches if "aiter::" in launch.kernel]
+        return [launch for launch in self.emulation._stream.launches if "aiter::" in launch.kernel]
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,8 +12,14 @@ from support.checks import check_call, random_inputs
 from support.mock_hip import skip_unless_buildable
 from torch_sdpa_rocm._extension import native
 from torch_sdpa_rocm.generator.compiler import run_triton, to_kernel, triton_version
-from torch_sdpa_rocm.generator.spec import BIAS_LAYOUTS, DTYPES, SCORINGS, KernelSpec
-from torch_sdpa_rocm.generator.store import kernel_for_dispatcher
+from torch_sdpa_rocm.generator.spec import (
+    BIAS_LAYOUTS,
+    DTYPES,
+    SCORINGS,
+    KernelSpec,
+    backward_specs,
+)
+from torch_sdpa_rocm.generator.store import find_kernel, kernel_for_dispatcher
 from torch_sdpa_rocm.generator.targets import AMD_ARCHITECTURES, find_target
 from torch_sdpa_rocm.generator.tile_table import choose_tiles
 from torch_sdpa_rocm.testing import emulate
@@ -40,6 +47,11 @@ def every_variant(dtype, dim):
 
 
 def pytest_generate_tests(metafunc):
+    if "trained" in metafunc.fixturenames:
+        specs = HOT[:2]
+        if metafunc.config.getoption("full"):
+            specs = HOT + [replace(spec, dropout=True) for spec in HEAVY]
+        metafunc.parametrize("trained", specs, ids=lambda spec: spec.name)
     if "spec" not in metafunc.fixturenames:
         return
     specs = HOT + HEAVY
@@ -142,3 +154,17 @@ def test_nvidia_kernel(architecture, shared_kib, instruction, spec):
     assert len(re.findall(rf"\.param .* {spec.name}_param_", stages["ptx"])) == len(
         kernel.parameters
     )
+
+
+@pytest.mark.parametrize("architecture", [*AMD_ARCHITECTURES, "sm_90", "sm_86"])
+def test_backward_kernels(architecture, trained):
+    """Building one fails if it does not fit the chip's shared memory."""
+    skip_unless_buildable(architecture)
+    for spec in backward_specs(trained):
+        if spec.kind in ("backward_key", "backward_value"):  # parts of "backward_keys"
+            continue
+        kernel = find_kernel(architecture, spec)
+        if architecture in AMD_ARCHITECTURES:
+            audit = audit_kernel(kernel)
+            assert audit["problems"] == []
+            assert trained not in HOT or audit["scratch_bytes"] == 0

@@ -70,7 +70,7 @@ def test_refusals():
         ((query[0], query[0], query[0]), {"attn_mask": torch.zeros(1, 1, 16, 16)}),
         ((query, query, query), {"attn_mask": torch.zeros(16, 16).int()}),
         ((query[0, :, None], key[0, :, None], value[0, :, None]), {}),
-        ((query, query, query), {"dropout_p": 0.5}),
+        ((query, query, query), {"dropout_p": 1.5}),
     ]:
         with pytest.raises(RuntimeError) as raised:
             scaled_dot_product_attention(*arguments, **options)
@@ -84,7 +84,7 @@ sdpa_rocm: query, key and value must have at least 2 dimensions, got shapes [64]
 sdpa_rocm: attn_mask must broadcast to the scores, [4, 16, 16], got shape [1, 1, 16, 16]
 sdpa_rocm: attn_mask must be bool or floating, got int32
 sdpa_rocm: the leading sizes of key must broadcast with [4, 1], got [2, 1]
-sdpa_rocm: dropout is not implemented; dropout_p must be 0, got 0.5""",
+sdpa_rocm: dropout_p must be at least 0 and below 1, got 1.5""",
     )
 
 

@@ -153,6 +153,23 @@ def test_a_miss_without_triton_names_the_command_that_mends_it(tmp_path):
     assert run_python(program, SDPA_ROCM_BUNDLE_DIR=tmp_path).stdout == f"{spec.name}\n"
 
 
+def test_a_bundle_serves_training_without_triton(tmp_path):
+    options = ["--arch", "gfx942", "--dtype", "bf16", "--head-dim", "32", "--backward", "--varlen"]
+    assert run_command("precompile", *options, "--output", tmp_path).returncode == 0
+    program = """
+import torch, torch_sdpa_rocm
+tokens, offsets = torch.ones(3, 4, 1, 32).bfloat16().unbind(), torch.tensor([0, 4])
+with torch_sdpa_rocm.testing.emulate("gfx942") as chip:
+    for tensor in tokens[::-1]:
+        tensor.requires_grad_()
+        torch_sdpa_rocm.varlen_attention(*tokens, offsets, offsets, 4, 4)[0].sum().backward()
+    print(len(set(chip.launches)))
+    torch_sdpa_rocm.varlen_attention(*tokens, offsets, offsets, 4, 4, dropout_p=0.5)
+"""
+    result = run_python(WITHOUT_TRITON + program, SDPA_ROCM_BUNDLE_DIR=tmp_path)
+    assert result.stdout == "5\n" and "--dropout --varlen --dtype bf16" in result.stderr
+
+
 def test_default_bundle(tmp_path):
     result = run_command("precompile", "--arch", "gfx942", "gfx950", "--output", tmp_path, "--json")
     assert result.returncode == 0 and "#] 12/12 kernels" in result.stderr

@@ -53,7 +53,7 @@ def test_oracle_matches_pytorch():
     ids=str,
 )
 def test_oracle_refuses_what_it_cannot_answer(options):
-    with pytest.raises((ValueError, NotImplementedError), match=r"alignment|dropout"):
+    with pytest.raises(ValueError, match=r"alignment|dropout"):
         dense_attention_reference(*random_inputs(keys=3), **options)
 
 

@@ -23,12 +23,14 @@ def _fresh_compiler():
 
 def test_schemas():
     overloads = ops.attention.default, ops.attention.out, ops.scaled_dot_product_attention.default
+    overloads += (ops.varlen_attention.default,)
     assert_expected_inline(
         "\n".join(str(overload._schema) for overload in overloads),
         """\
 sdpa_rocm::attention(Tensor query, Tensor key, Tensor value, Tensor? key_lengths=None, Tensor? query_lengths=None, Tensor? key_starts=None, Tensor? diagonal_offsets=None, Tensor? bias=None, bool is_causal=False, str? alignment=None, SymInt? window_left=None, SymInt? window_right=None, float? scale=None, float? softcap=None, float dropout_p=0., Tensor? dropout_seed=None) -> (Tensor output, Tensor logsumexp)
 sdpa_rocm::attention.out(Tensor query, Tensor key, Tensor value, Tensor? key_lengths=None, Tensor? query_lengths=None, Tensor? key_starts=None, Tensor? diagonal_offsets=None, Tensor? bias=None, bool is_causal=False, str? alignment=None, SymInt? window_left=None, SymInt? window_right=None, float? scale=None, float? softcap=None, float dropout_p=0., Tensor? dropout_seed=None, *, Tensor(a!) output, Tensor(b!) logsumexp) -> ()
-sdpa_rocm::scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0., bool is_causal=False, float? scale=None, bool enable_gqa=False, Tensor? key_lengths=None, Tensor? query_lengths=None) -> Tensor""",
+sdpa_rocm::scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0., bool is_causal=False, float? scale=None, bool enable_gqa=False, Tensor? key_lengths=None, Tensor? query_lengths=None) -> Tensor
+sdpa_rocm::varlen_attention(Tensor query, Tensor key, Tensor value, Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_seqlen_q, SymInt max_seqlen_k, bool is_causal=False, SymInt? window_left=None, SymInt? window_right=None, float? scale=None, float? softcap=None, float dropout_p=0., Tensor? dropout_seed=None) -> (Tensor output, Tensor logsumexp)""",
     )
 
 
@@ -43,6 +45,7 @@ def test_python_signatures_follow_the_schemas():
         return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
 
     assert from_function(attention) == from_schema(ops.attention)
+    assert from_function(torch_sdpa_rocm.varlen_attention) == from_schema(ops.varlen_attention)
     assert from_function(dense_attention_reference) == [
         *from_schema(ops.attention),
         ("invert_scale", False),
@@ -152,24 +155,13 @@ def test_out_is_never_autocast():
     assert_same(buffers.values(), attention(*inputs))
 
 
-@pytest.mark.parametrize("result", [0, 1], ids=["output", "logsumexp"])
-@pytest.mark.parametrize("wanted", ["query", "bias"])
-def test_backward_raises(wanted, result):
-    query, key, value = random_inputs()
-    arguments = {"query": query, "key": key, "value": value, "bias": torch.zeros(16)}
-    arguments[wanted].requires_grad_()
-    loss = attention(**arguments)[result].sum()
-    with pytest.raises(
-        RuntimeError, match="derivative for sdpa_rocm::attention is not implemented"
-    ):
-        loss.backward()
-
-
 def test_forward_mode_raises():
     query, key, value = inputs = random_inputs()
     buffers = buffers_for(inputs)
     with pytest.raises(RuntimeError, match="forward AD"):
         torch.func.jvp(attention, inputs, inputs)
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward AD"):
+        attention(forward_ad.make_dual(query, query), key, value)
     with forward_ad.dual_level(), pytest.raises(RuntimeError, match="query wants a gradient"):
         ops.attention.out(forward_ad.make_dual(query, query), key, value, **buffers)
 

@@ -110,7 +110,6 @@ def test_options(call):
         {"softcap": INF},
         {"dropout_p": 1.0},
         {"dropout_p": NAN},
-        {"dropout_p": 0.1, "dropout_seed": torch.tensor([1])},
         {"dropout_seed": torch.tensor([1, 2])},
     ]
     assert_expected_inline(
@@ -127,7 +126,6 @@ softcap must be positive and finite in float32, or None for no cap, got 0
 softcap must be positive and finite in float32, or None for no cap, got inf
 dropout_p must be at least 0 and below 1, got 1
 dropout_p must be at least 0 and below 1, got nan
-dropout is not implemented; dropout_p must be 0, got 0.1
 dropout_seed must be one int64, got int64 of shape [2]""",
     )
 

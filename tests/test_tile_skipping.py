@@ -18,7 +18,7 @@ def executed(queries, keys, **options):
     assert (tiles.rows, tiles.keys) == (128, 64)
     with emulate("gfx942") as emulation:
         attention(*random_inputs(queries=queries, keys=keys), **with_tensors(options))
-    (launch,) = emulation._session.launches
+    (launch,) = emulation._stream.launches
     assert launch.kernel == "forward_bf16_d64"
     return launch
 

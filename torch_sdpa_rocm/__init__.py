@@ -5,14 +5,18 @@ Importing the package registers `torch.ops.sdpa_rocm`. It starts no GPU runtime.
 
 from . import reference, testing
 from ._backends import explain, use_backend
-from .ops import attention, scaled_dot_product_attention
+from ._merging import apply_sinks, merge_attention
+from .ops import attention, scaled_dot_product_attention, varlen_attention
 
 __version__ = "0.1.0"
 __all__ = [
+    "apply_sinks",
     "attention",
     "explain",
+    "merge_attention",
     "reference",
     "scaled_dot_product_attention",
     "testing",
     "use_backend",
+    "varlen_attention",
 ]

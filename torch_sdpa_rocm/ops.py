@@ -1,13 +1,12 @@
-"""The Python wrappers of the operators, and their fake kernels."""
-
-from typing import Any
+"""The Python wrappers of the operators."""
 
 import torch
 from torch import Tensor
 
-from . import _extension  # noqa: F401  (defines the operators)
+from . import _extension, _fakes, _flops, _transforms  # noqa: F401  (they register the operators)
 
 _attention = torch.ops.sdpa_rocm.attention.default
+_varlen_attention = torch.ops.sdpa_rocm.varlen_attention.default
 _scaled_dot_product_attention = torch.ops.sdpa_rocm.scaled_dot_product_attention.default
 
 
@@ -18,6 +17,11 @@ def _refuse_causal_bias(name: str, mask: Tensor) -> None:
             f"sdpa_rocm: {name} must hold its values, got a CausalBias. Call attention with "
             "is_causal=True and alignment='top_left' or 'bottom_right' instead."
         )
+
+
+def _draw_seed(query: Tensor) -> Tensor:
+    """From PyTorch's generator, which graph capture, compilation and checkpointing all follow."""
+    return torch.randint(2**63 - 1, (1,), dtype=torch.int64, device=query.device)
 
 
 def attention(
@@ -56,8 +60,8 @@ def attention(
         window_right: Row i sees no key after i + d + window_right.
         scale: Multiplies `q.k`. The default is `D ** -0.5`.
         softcap: Turns each scaled score x into `softcap * tanh(x / softcap)`, before the bias.
-        dropout_p: Must be 0: dropout is not implemented.
-        dropout_seed: One int64 on the query's device.
+        dropout_p: The chance that a weight is dropped, below 1. The others are scaled up.
+        dropout_seed: One int64 on the query's device that decides the mask. Drawn if absent.
 
     Returns:
         The output `[B, Hq, Sq, Dv]` and the float32 logsumexp `[B, Hq, Sq]`. A row that is padded
@@ -65,6 +69,8 @@ def attention(
     """
     if bias is not None:
         _refuse_causal_bias("bias", bias)
+    if dropout_p > 0 and dropout_seed is None:
+        dropout_seed = _draw_seed(query)
     return _attention(
         query,
         key,
@@ -76,6 +82,57 @@ def attention(
         bias,
         is_causal,
         alignment,
+        window_left,
+        window_right,
+        scale,
+        softcap,
+        dropout_p,
+        dropout_seed,
+    )
+
+
+def varlen_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    is_causal: bool = False,
+    window_left: int | None = None,
+    window_right: int | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    dropout_p: float = 0.0,
+    dropout_seed: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`attention` over sequences that lie end to end. The alignment is bottom-right.
+
+    Args:
+        query: `[Tq, Hq, D]`.
+        key: `[Tk, Hk, D]`.
+        value: `[Tk, Hk, Dv]`.
+        cu_seqlens_q: `[B + 1]` rising integers. Sequence b has the queries from entry b up to
+            entry b + 1. Tokens outside all sequences are padding.
+        cu_seqlens_k: The same for the keys.
+        max_seqlen_q: At least the most queries in one sequence.
+        max_seqlen_k: At least the most keys in one sequence.
+
+    Returns:
+        The output `[Tq, Hq, Dv]` and the float32 logsumexp `[Hq, Tq]`.
+    """
+    if dropout_p > 0 and dropout_seed is None:
+        dropout_seed = _draw_seed(query)
+    return _varlen_attention(
+        query,
+        key,
+        value,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        max_seqlen_q,
+        max_seqlen_k,
+        is_causal,
         window_left,
         window_right,
         scale,
@@ -99,8 +156,7 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`, with the lengths of `attention`.
 
-    The lengths have one entry per index of the first dimension. `is_causal` is top-left, and
-    `dropout_p` must be 0.
+    The lengths have one entry per index of the first dimension. `is_causal` is top-left.
     """
     if attn_mask is not None:
         _refuse_causal_bias("attn_mask", attn_mask)
@@ -116,44 +172,3 @@ def scaled_dot_product_attention(
         key_lengths,
         query_lengths,
     )
-
-
-_ARGUMENT_NAMES = [argument.name for argument in _attention._schema.arguments]
-_MAY_BE_ON_CPU = {"key_lengths", "query_lengths", "key_starts", "diagonal_offsets"}
-
-
-def _check_fake_arguments(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-    """Only what the results' metadata needs; the real kernel checks the rest when it runs.
-
-    A single meta tensor routes a call here, and real inputs must not get unwritten results.
-    """
-    named = dict(zip(_ARGUMENT_NAMES, arguments, strict=False)) | keywords
-    device = named["query"].device
-    for name, tensor in named.items():
-        if not isinstance(tensor, Tensor):
-            continue
-        if tensor.device != device and not (name in _MAY_BE_ON_CPU and tensor.device.type == "cpu"):
-            raise RuntimeError(
-                f"sdpa_rocm: {name} must be on the query's device, {device}, got {tensor.device}"
-            )
-        if name in ("query", "key", "value") and tensor.dim() != 4:
-            raise RuntimeError(
-                f"sdpa_rocm: {name} must have 4 dimensions, got shape {list(tensor.shape)}"
-            )
-
-
-@torch.library.register_fake("sdpa_rocm::attention")
-def _fake_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
-    _check_fake_arguments(arguments, {})
-    query, _, value = arguments[:3]
-    rows = query.shape[:3]
-    order = (0, 2, 1, 3) if query.stride(1) < query.stride(2) else (0, 1, 2, 3)
-    output = torch.empty_permuted(
-        (*rows, value.shape[3]), order, dtype=query.dtype, device=query.device
-    )
-    return output, query.new_empty(rows, dtype=torch.float32)
-
-
-@torch.library.register_fake("sdpa_rocm::attention.out")
-def _fake_attention_out(*arguments: Any, **buffers: Tensor) -> None:
-    _check_fake_arguments(arguments, buffers)

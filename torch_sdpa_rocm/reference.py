@@ -1,5 +1,8 @@
 """The FP64 oracle that every backend is tested against. It shares no code with any of them."""
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +15,23 @@ def _per_batch(values: Tensor | None, default: int, batch: int) -> list[int]:
 
 def _clamp(value: int, lowest: int, highest: int) -> int:
     return min(max(value, lowest), highest)
+
+
+def _philox(low: Any, high: Any, key: Any) -> tuple[Any, Any]:
+    """Philox2x32-10, on 32-bit words in uint64 arrays."""
+    for _ in range(10):
+        upper, lower = np.divmod(low * np.uint64(0xD256D193), np.uint64(2**32))
+        low, high = upper ^ key ^ high, lower
+        key = (key + np.uint64(0x9E3779B9)) % np.uint64(2**32)
+    return low, high
+
+
+def _kept(seed: int, p: float, b: int, heads: int, rows: int, keys: range) -> Tensor:
+    h, i, j = (axis.astype(np.uint64) for axis in np.ix_(range(heads), range(rows), keys))
+    key, salt = h, np.uint64(b)
+    for word in (seed % 2**32, seed // 2**32 % 2**32):
+        key, salt = _philox(key, salt, np.uint64(word))
+    return torch.from_numpy(_philox(j, i ^ salt, key)[0] >= int(p * 2**32))
 
 
 def dense_attention_reference(
@@ -35,13 +55,13 @@ def dense_attention_reference(
 ) -> tuple[Tensor, Tensor]:
     """`attention` computed densely in float64, one batch element at a time.
 
-    Both results are float64. Lengths are clamped, as those in GPU memory are. With
-    `invert_scale`, a given `scale` divides the scores.
+    Both results are float64, and differentiable. Lengths are clamped, as those in GPU memory are.
+    With `invert_scale`, a given `scale` divides the scores.
     """
     batch, heads, queries, head_dim = query.shape
     keys = key.shape[2]
-    if dropout_p != 0:
-        raise NotImplementedError(f"dropout is not implemented; got dropout_p={dropout_p}")
+    if not 0 <= dropout_p < 1 or (dropout_p > 0 and dropout_seed is None):
+        raise ValueError(f"dropout_p must be 0, or below 1 with a dropout_seed; got {dropout_p}")
     if alignment not in (None, "top_left", "bottom_right"):
         raise ValueError(f"alignment must be 'top_left', 'bottom_right' or None, got {alignment!r}")
     if alignment is not None and diagonal_offsets is not None:
@@ -96,7 +116,11 @@ def dense_attention_reference(
 
         is_empty = scores.isneginf().all(-1, keepdim=True)
         scores = scores.masked_fill(is_empty, 0)
-        weighted = scores.softmax(-1) @ value[b, key_head, start:end].double()
+        weights = scores.softmax(-1)
+        if dropout_p > 0 and dropout_seed is not None:
+            kept = _kept(int(dropout_seed), dropout_p, b, heads, rows, range(start, end))
+            weights = weights * kept.to(weights.device) / (1 - dropout_p)
+        weighted = weights @ value[b, key_head, start:end].double()
         output[b, :, :rows] = weighted.masked_fill(is_empty, 0)
         logsumexp[b, :, :rows] = scores.logsumexp(-1).masked_fill(is_empty[..., 0], -torch.inf)
     return output, logsumexp

@@ -154,21 +154,24 @@ int hipModuleGetFunction(ihipModuleSymbol_t** result, ihipModule_t* module, cons
 
 int hipModuleLaunchKernel(ihipModuleSymbol_t* function, unsigned grid_x, unsigned grid_y,
                           unsigned grid_z, unsigned block_x, unsigned block_y, unsigned block_z,
-                          unsigned lds_bytes, ihipStream_t*, void** parameters, void** extra) {
+                          unsigned lds_bytes, ihipStream_t* handle, void** parameters,
+                          void** extra) {
   std::vector<Region> tensors = std::exchange(declared_tensors, {});
   return guarded(hip::kLaunchFailure, [&] {
     const Program& program = function->program;
     check_runs_here(program.chip.name);
     if (!parameters == !extra) fail("a launch takes either `kernelParams` or `extra`");
-    const std::shared_ptr<Session> session = current_session();
-    if (!session) fail("a launch needs a session");
+    if (!handle) fail("there is no default stream");
+    Stream& stream = *reinterpret_cast<Stream*>(handle);
     const Dispatch dispatch{{grid_x, grid_y, grid_z},
                             {block_x, block_y, block_z},
                             lds_bytes,
-                            session->order,
+                            stream.order,
                             check_interrupt};
     const std::string arguments =
         extra ? buffer_arguments(extra) : gather_arguments(program.kernel, dispatch, parameters);
-    session->launches.push_back(run_launch(program, dispatch, arguments, std::move(tensors)));
+    LaunchRecord record = run_launch(program, dispatch, arguments, std::move(tensors));
+    const std::lock_guard lock(stream.mutex);
+    stream.launches.push_back(std::move(record));
   });
 }

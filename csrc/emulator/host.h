@@ -1,20 +1,19 @@
 // What the emulator needs from the process around it.
 #pragma once
 
-#include <memory>
+#include <mutex>
 
 #include "launch.h"
 
 namespace sdpa_rocm::emulator {
 
-// One use of testing.emulate().
-struct Session {
-  WaveOrder order = WaveOrder::Lockstep;
+// One use of testing.emulate(), which the dispatcher knows as a stream. Streams are never freed,
+// since a backward pass may use one long after its block has ended.
+struct Stream {
+  WaveOrder order;
+  std::mutex mutex;
   std::vector<LaunchRecord> launches;
 };
-
-// The calling thread's session; null outside any.
-std::shared_ptr<Session>& current_session();
 
 // These two call Python. A KeyboardInterrupt goes up through the HIP call as a C++ exception.
 std::string disassemble(std::string_view image, const std::string& architecture);

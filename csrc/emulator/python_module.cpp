@@ -32,11 +32,6 @@ py::dict inspect_kernel(const std::string& image, const std::string& symbol, uin
 
 }  // namespace
 
-std::shared_ptr<Session>& current_session() {
-  thread_local std::shared_ptr<Session> session;
-  return session;
-}
-
 std::string disassemble(std::string_view image, const std::string& architecture) {
   const py::gil_scoped_acquire gil;
   try {
@@ -62,14 +57,16 @@ PYBIND11_MODULE(_emulator, module) {
       .def_readonly("kernel", &LaunchRecord::kernel)
       .def_readonly("instructions", &LaunchRecord::instructions)
       .def_readonly("matrix_instructions", &LaunchRecord::matrix_instructions);
-  py::class_<Session, std::shared_ptr<Session>>(module, "Session", py::module_local())
+  py::class_<Stream, std::unique_ptr<Stream, py::nodelete>>(module, "Stream", py::module_local())
       .def(py::init([](bool in_lockstep) {
-        return Session{in_lockstep ? WaveOrder::Lockstep : WaveOrder::ToBarrier, {}};
+        return new Stream{in_lockstep ? WaveOrder::Lockstep : WaveOrder::ToBarrier};
       }))
-      .def_property_readonly("launches", [](const Session& session) { return session.launches; });
-  module.def("exchange_session", [](std::shared_ptr<Session> session) {
-    return std::exchange(current_session(), std::move(session));
-  });
+      .def_property_readonly("handle",
+                             [](Stream& stream) { return reinterpret_cast<uintptr_t>(&stream); })
+      .def_property_readonly("launches", [](Stream& stream) {
+        const std::lock_guard lock(stream.mutex);
+        return stream.launches;
+      });
   module.def("inspect_kernel", &inspect_kernel);
 }
 

@@ -5,7 +5,13 @@ import math
 import torch
 
 from torch_sdpa_rocm import attention
-from torch_sdpa_rocm.testing._accuracy import fill_padding, inaccuracy
+from torch_sdpa_rocm.reference import dense_attention_reference
+from torch_sdpa_rocm.testing._accuracy import (
+    fill_padding,
+    gradient_inaccuracy,
+    gradients_of,
+    inaccuracy,
+)
 
 INF = math.inf
 NAN = math.nan
@@ -61,6 +67,31 @@ def check_call(query, key, value, **options):
     )
     assert_same((output, logsumexp), results)
     return results
+
+
+def random_grads(query, key, value, **options):
+    """For the output and the logsumexp, with NaN in every row that is padded or sees no key."""
+    output, logsumexp = dense_attention_reference(query, key, value, **options)
+    is_empty = logsumexp.isneginf()
+    return (
+        torch.randn_like(output).to(query.dtype).masked_fill(is_empty[..., None], NAN),
+        torch.randn_like(logsumexp).float().masked_fill(is_empty, NAN),
+    )
+
+
+def check_gradients(query, key, value, wanted=None, **options):
+    """With NaN in the padding, and a gradient for both results."""
+    options = with_tensors(options)
+    fill_padding(query, key, value, options)
+    arguments = {"query": query, "key": key, "value": value, **options}
+    bias = options.get("bias")
+    wanted = wanted or ["query", "key", "value"] + ["bias"] * (
+        bias is not None and bias.is_floating_point()
+    )
+    grads = random_grads(**arguments)
+    gradients = gradients_of(attention, grads, wanted, **arguments)
+    assert gradient_inaccuracy(gradients, grads, **arguments) is None
+    return gradients
 
 
 def assert_same(results, expected):

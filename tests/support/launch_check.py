@@ -1,11 +1,22 @@
-"""Holds an emulated test to the kernels that `explain` names for each of its calls."""
+"""Holds an emulated test to the kernels that `explain` names for each of its calls.
+
+A backward call must run the kernels for the wanted gradients, and no others.
+"""
 
 import contextlib
+import re
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_sdpa_rocm import explain
+from torch_sdpa_rocm._schemas import BACKWARD_OF
+
+
+def _gradients_written_by(kernels):
+    """Of query, key, value and bias."""
+    writers = ("query", "keys?", "keys|value", "bias")
+    return [any(re.match(f"backward_({writer})_", name) for name in kernels) for writer in writers]
 
 
 class _LaunchCheck(TorchDispatchMode):
@@ -14,13 +25,16 @@ class _LaunchCheck(TorchDispatchMode):
         self.emulation = emulation
 
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
-        if operator.overloadpacket is not torch.ops.sdpa_rocm.attention:
-            return operator(*arguments, **keywords or {})
         earlier = len(self.emulation.launches)
-        results = operator(*arguments, **keywords)
+        results = operator(*arguments, **keywords or {})
+        ran = self.emulation.launches[earlier:]
+        if operator in BACKWARD_OF.values():
+            assert not ran or _gradients_written_by(ran) == arguments[4]
+        if operator.overloadpacket is not torch.ops.sdpa_rocm.attention:
+            return results
         names = [argument.name for argument in operator._schema.arguments]
         named = explain(**dict(zip(names, arguments, strict=False))).kernels
-        assert list(dict.fromkeys(self.emulation.launches[earlier:])) == named
+        assert list(dict.fromkeys(ran)) == named
         return results
 
 

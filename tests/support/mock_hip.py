@@ -20,7 +20,7 @@ from torch_sdpa_rocm.generator.compiler import alignment_promises, signature, tr
 from torch_sdpa_rocm.generator.spec import KernelSpec
 from torch_sdpa_rocm.generator.store import kernel_for_dispatcher
 from torch_sdpa_rocm.generator.targets import find_target
-from torch_sdpa_rocm.testing import emulate
+from torch_sdpa_rocm.testing import _emulator
 
 from . import raw_launch
 
@@ -102,11 +102,11 @@ class MockHip:
     @contextlib.contextmanager
     def standing_in(self, device=0):
         """CPU tensors count as this device's memory. A broken rule of HIP's is raised on exit."""
-        previous = native.exchange_stand_in(native.open_stand_in(self.library, device))
+        previous = native.exchange_stand_in(native.open_stand_in(self.library, device), 0)
         try:
             yield self
         finally:
-            native.exchange_stand_in(previous)
+            native.exchange_stand_in(*previous)
             if self.faults:
                 raise self.faults.pop()
 
@@ -209,7 +209,8 @@ class MockHip:
         self.launches.append(Launch(kernel.name, self.current_device, x * y * z, values))
         if count := min(x, self.most_workgroups):
             chip = kernel.architecture
+            stream = ctypes.c_void_p(_emulator.Stream(True).handle)
             forms = ctypes.c_void_p(parameters), ctypes.c_void_p(extra)
-            with emulate(chip), raw_launch.loaded(chip, kernel.code, kernel.symbol) as function:
+            with raw_launch.loaded(chip, kernel.code, kernel.symbol) as function:
                 shape = count, y, z, threads, 1, 1, shared_bytes
-                raw_launch.call("hipModuleLaunchKernel", function, *shape, None, *forms)
+                raw_launch.call("hipModuleLaunchKernel", function, *shape, stream, *forms)

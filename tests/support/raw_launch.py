@@ -75,5 +75,13 @@ def launch(
         forms = None, (c_void_p * 5)(1, ctypes.addressof(buffer), 2, ctypes.addressof(size), 3)
     with emulate(chip, wave_order=wave_order) as emulation, loaded(chip, image, symbol) as function:
         declare(inputs, outputs)
-        call("hipModuleLaunchKernel", function, *grid, *block, lds_bytes, None, *forms)
+        call(
+            "hipModuleLaunchKernel",
+            function,
+            *grid,
+            *block,
+            lds_bytes,
+            c_void_p(emulation._stream.handle),
+            *forms,
+        )
     return emulation.launches

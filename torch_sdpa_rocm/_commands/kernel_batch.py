@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from ..generator.spec import (
@@ -17,6 +18,7 @@ from ..generator.spec import (
     SCORINGS,
     KernelSpec,
     asm_helper_specs,
+    backward_specs,
 )
 
 BAR_WIDTH = 30
@@ -53,6 +55,12 @@ def add_kernel_arguments(parser: argparse.ArgumentParser) -> None:
         choices=SCORINGS,
     )
     add_list("--bias", "its dtype (default: none)", choices=("none", "bool", "query", "fp32"))
+    for flag, text in {
+        "--backward": "the backward kernels",
+        "--dropout": "the variants with dropout",
+        "--varlen": "the variants for varlen_attention",
+    }.items():
+        parser.add_argument(flag, action="store_true", help=f"also {text}")
     parser.add_argument(
         "--jobs",
         type=_jobs,
@@ -74,6 +82,12 @@ def _requested_specs(arguments: argparse.Namespace) -> list[KernelSpec]:
         bias_dtype = bias.replace("query", dtype)
         for layout in ("none",) if bias == "none" else BIAS_LAYOUTS:
             specs.append(KernelSpec(dtype, head_dim, value_dim, scoring, bias_dtype, layout))
+    if arguments.dropout:
+        specs += [replace(spec, dropout=True) for spec in specs]
+    if arguments.varlen:
+        specs += [replace(spec, packed=True) for spec in specs if spec.bias_dtype == "none"]
+    if arguments.backward:
+        specs += [backward for spec in specs for backward in backward_specs(spec)]
     return specs
 
 

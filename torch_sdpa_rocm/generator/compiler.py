@@ -11,8 +11,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel, make_backend
 
-from ..kernels.arguments import Bias, Constants, Rows
+from ..kernels.arguments import Bias, BiasGradient, Constants, Rows
 from ..kernels.asm_helpers import asm_finish, asm_prepare
+from ..kernels.backward_bias import backward_bias
+from ..kernels.backward_keys import backward_keys
+from ..kernels.backward_query import backward_query, backward_rows
 from ..kernels.forward import attention_forward
 from .kernel import Kernel, source_digest
 from .spec import ELEMENT_BYTES, KernelSpec
@@ -20,7 +23,17 @@ from .targets import Target
 from .tile_table import Tiles
 from .wmma_spacing import with_wmma_spacing
 
-SOURCES = {"forward": attention_forward, "asm_prepare": asm_prepare, "asm_finish": asm_finish}
+SOURCES = {
+    "forward": attention_forward,
+    "backward_rows": backward_rows,
+    "backward_query": backward_query,
+    "backward_keys": backward_keys,
+    "backward_key": backward_keys,
+    "backward_value": backward_keys,
+    "backward_bias": backward_bias,
+    "asm_prepare": asm_prepare,
+    "asm_finish": asm_finish,
+}
 VECTOR_BYTES = 16
 NVIDIA_REGISTERS_PER_LANE = 512
 
@@ -57,12 +70,15 @@ def constants(spec: KernelSpec, tiles: Tiles) -> Constants:
     bias_in_vectors = spec.bias_layout == "aligned"
     return Constants(
         name=spec.name,
+        kind=spec.kind,
         head_dim=spec.head_dim,
         value_dim=spec.value_dim,
         scoring=spec.scoring,
         # fp32 results are too exact for the rounding of a fused shift.
         fused_exponent=spec.scoring == "folded" and spec.dtype != "fp32",
         bias_layout=spec.bias_layout,
+        dropout=spec.dropout,
+        packed=spec.packed,
         key_alignment=VECTOR_BYTES // ELEMENT_BYTES[spec.bias_dtype] if bias_in_vectors else 1,
         tile_rows=tiles.rows,
         tile_keys=tiles.keys,
@@ -79,7 +95,7 @@ def signature(spec: KernelSpec) -> dict[str, Any]:
     types: dict[str, Any] = {"logsumexp": "*fp32", "C": "constexpr"}
     for name in set(source.arg_names) - set(types):
         record = annotations[name]
-        element = bias_element if record is Bias else spec.dtype
+        element = bias_element if record in (Bias, BiasGradient) else spec.dtype
         fields = get_type_hints(record, include_extras=True).values()
         types[name] = record(*(f.__metadata__[0].replace("element", element) for f in fields))
     return {name: types[name] for name in source.arg_names}
@@ -93,6 +109,7 @@ def alignment_promises(spec: KernelSpec) -> dict[tuple[int, int], list[list[Any]
         "value": spec.value_dim,
         "output": spec.value_dim,
     }
+    widths |= {f"grad_{name}": width for name, width in widths.items()}
     aligned = {name: (_row_alignment(spec, width), element_bytes) for name, width in widths.items()}
     if spec.bias_layout == "aligned":
         aligned["bias"] = (VECTOR_BYTES, ELEMENT_BYTES[spec.bias_dtype])

@@ -1,12 +1,14 @@
 """What is fixed when a kernel is compiled. Everything else is a run-time argument."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 ELEMENT_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "bool": 1}
 DTYPES = ("bf16", "fp16", "fp32")
 SCORINGS = ("folded", "scaled", "softcap")
 BIAS_LAYOUTS = ("keys", "aligned", "strided")
 LARGEST_HEAD_DIM = 256
+# "backward_keys" gives the gradients of K and V; "backward_key" and "backward_value" give one.
+BACKWARD = ("backward_query", "backward_keys", "backward_key", "backward_value")
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,9 @@ class KernelSpec:
         "aligned": dense rows that are read in 16-byte vectors.
         "strided": anything else.
     kind
-        "forward", or "asm_prepare" and "asm_finish", which run around AITER's kernels.
+        "forward", one of `backward_specs`, or an "asm_" kernel that runs around AITER's.
+    packed
+        The sequences lie end to end, as in `varlen_attention`.
     """
 
     dtype: str
@@ -32,6 +36,8 @@ class KernelSpec:
     bias_dtype: str = "none"
     bias_layout: str = "none"
     kind: str = "forward"
+    dropout: bool = False
+    packed: bool = False
 
     @property
     def name(self) -> str:
@@ -44,7 +50,19 @@ class KernelSpec:
             parts.append(self.scoring)
         if self.bias_dtype != "none":
             parts += ["bias", self.bias_dtype, self.bias_layout]
+        parts += ["dropout"] * self.dropout + ["packed"] * self.packed
         return "_".join(parts)
+
+
+def backward_specs(forward: KernelSpec) -> list[KernelSpec]:
+    """All that the backward pass of this kernel may ask for."""
+    kinds = [*BACKWARD, *["backward_bias"] * (forward.bias_dtype not in ("none", "bool"))]
+    scoring = "folded" if forward.scoring == "folded" else "scaled"
+    width = forward.value_dim
+    rows = KernelSpec(
+        forward.dtype, width, width, scoring, kind="backward_rows", packed=forward.packed
+    )
+    return [*(replace(forward, kind=kind) for kind in kinds), rows]
 
 
 def asm_helper_specs(architecture: str) -> list[KernelSpec]:

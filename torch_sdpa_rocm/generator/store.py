@@ -67,8 +67,10 @@ def _precompile_command(architecture: str, spec: KernelSpec) -> str:
     bias = "query" if spec.bias_dtype == spec.dtype else spec.bias_dtype
     output = shlex.quote(str(bundle_directory() or "DIR"))
     command = f"python -m torch_sdpa_rocm precompile --arch {architecture} --output {output}"
-    if spec.kind != "forward":
+    if spec.kind.startswith("asm_"):
         return command
+    extras = {"backward": spec.kind != "forward", "dropout": spec.dropout, "varlen": spec.packed}
+    command += "".join(f" --{flag}" for flag, is_needed in extras.items() if is_needed)
     return (
         f"{command} --dtype {spec.dtype} --head-dim {spec.head_dim}/{spec.value_dim} "
         f"--scoring {spec.scoring} --bias {bias}"

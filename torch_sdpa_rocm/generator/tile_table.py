@@ -1,7 +1,7 @@
 """Reads `tiles/<architecture>.csv`. The first row that covers a spec gives its tiles."""
 
 import csv
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .spec import ELEMENT_BYTES, KernelSpec
@@ -23,23 +23,34 @@ class Tiles:
     loops: int
 
 
-# The kernels around AITER's only move memory. `asm_prepare` takes `rows` batch elements at a time.
-ASM_HELPER_TILES = Tiles(
-    rows=256, keys=0, warps=4, stages=1, waves_per_simd=0, descriptors=0, loops=1
-)
+# These kernels only move memory. `asm_prepare` takes `rows` batch elements at a time.
+MOVING_TILES = Tiles(rows=64, keys=0, warps=4, stages=1, waves_per_simd=0, descriptors=0, loops=1)
+ASM_HELPER_TILES = replace(MOVING_TILES, rows=256)
+BIAS_TILES = Tiles(rows=32, keys=32, warps=2, stages=1, waves_per_simd=0, descriptors=0, loops=1)
+# The value of a table's `kernel` column. In "keys", `rows` counts keys and `keys` counts rows.
+TABLE_KERNELS = {
+    "forward": "forward",
+    "backward_query": "query",
+    "backward_keys": "keys",
+    "backward_key": "keys",
+    "backward_value": "keys",
+}
 
 
 def choose_tiles(spec: KernelSpec, target: Target) -> Tiles:
     """A row covers elements of `bytes` and head dimensions up to `width`.
 
-    Only a row whose `extras` is 1 leaves room for a bias or a soft cap.
+    Only a row whose `extras` is 1 leaves room for a bias, a soft cap or dropout.
     """
-    if spec.kind != "forward":
-        return ASM_HELPER_TILES
-    needs_extras = spec.bias_dtype != "none" or spec.scoring == "softcap"
+    if spec.kind not in TABLE_KERNELS:
+        fixed = {"backward_rows": MOVING_TILES, "backward_bias": BIAS_TILES}
+        return fixed.get(spec.kind, ASM_HELPER_TILES)
+    needs_extras = spec.bias_dtype != "none" or spec.scoring == "softcap" or spec.dropout
     lines = (TABLES / f"{target.tile_table}.csv").read_text(encoding="utf-8").splitlines()
     table = csv.DictReader((line for line in lines if line[:1] != "#"), skipinitialspace=True)
     for text in table:
+        if text.pop("kernel") != TABLE_KERNELS[spec.kind]:
+            continue
         row = {column: int(number) for column, number in text.items()}
         element_bytes, width, extras = row.pop("bytes"), row.pop("width"), row.pop("extras")
         if (

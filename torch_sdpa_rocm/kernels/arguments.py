@@ -48,6 +48,7 @@ class Shape(NamedTuple):
     heads_per_key_head: Int32
     queries: Int32
     keys: Int32
+    batch: Int32  # sequences, if packed
 
 
 class Band(NamedTuple):
@@ -63,6 +64,12 @@ class Band(NamedTuple):
 class Scoring(NamedTuple):
     scale: Float32
     softcap: Float32
+
+
+class Dropout(NamedTuple):
+    seed: Words
+    threshold: Int32  # unsigned: a weight whose random number is below it is dropped
+    rescale: Float32
 
 
 class Slice(NamedTuple):
@@ -93,16 +100,40 @@ class RowValues(NamedTuple):
     head_stride: Int64
 
 
+class StridedValues(NamedTuple):
+    """Any `[B, H, S]` tensor, or none."""
+
+    data: Floats
+    batch_stride: Int64
+    head_stride: Int64
+    row_stride: Int64
+    is_given: Int32
+
+
+class BiasGradient(NamedTuple):
+    """A contiguous tensor with the bias's own sizes, each 1 or that of the scores."""
+
+    data: Elements
+    batch: Int32
+    heads: Int32
+    queries: Int32
+    keys: Int32
+    first_tile: Int64  # of this launch
+
+
 @dataclass(frozen=True)
 class Constants:
     """The compile-time arguments. The generator derives them from a spec and its tiles."""
 
     name: str  # becomes the symbol, so that profilers tell the variants apart
+    kind: str
     head_dim: int
     value_dim: int
     scoring: str
     fused_exponent: bool
     bias_layout: str
+    dropout: bool
+    packed: bool
     key_alignment: int  # of each tile's first key
     tile_rows: int
     tile_keys: int

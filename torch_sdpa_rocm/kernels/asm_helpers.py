@@ -7,7 +7,7 @@ import triton.language as tl
 
 from .arguments import Band, Groups, PerBatch, Rows, RowValues, Shape, Slice, symbol_of
 from .bounds import Sequence, load_sequence
-from .schedule import locate_tile
+from .schedule import find_place
 from .tiles import Matrix, matrix_of, store_tile
 
 
@@ -103,10 +103,10 @@ def asm_finish(
     C: tl.constexpr,
 ) -> None:
     """Fills the rows that AITER's kernels were not given, and puts their logsumexp in order."""
-    batch, head, first_row = locate_tile(work, shape, C.tile_rows)
-    sequence = load_sequence(
-        key_lengths, query_lengths, key_starts, diagonal_offsets, band, shape, batch
+    place = find_place(
+        key_lengths, query_lengths, key_starts, diagonal_offsets, band, shape, work, False, C
     )
+    sequence, batch, head, first_row = place.sequence, place.batch, place.head, place.first
     split = _split_rows(sequence)
     rows = first_row + tl.arange(0, C.tile_rows)
     has_keys = (split.first <= rows) & (rows < split.end)

@@ -43,21 +43,14 @@ def _clamp(value: tl.tensor, lowest: tl.tensor, highest: tl.tensor) -> tl.tensor
 
 
 @triton.jit
-def load_sequence(
-    key_lengths: PerBatch,
-    query_lengths: PerBatch,
-    key_starts: PerBatch,
-    diagonal_offsets: PerBatch,
+def banded_sequence(
+    query_length: tl.tensor,
+    key_start: tl.tensor,
+    key_length: tl.tensor,
+    diagonal: tl.tensor,
     band: Band,
     shape: Shape,
-    batch: tl.tensor,
 ) -> Sequence:
-    key_length = _clamp(_load_int64(key_lengths, batch, shape.keys), 0, shape.keys)
-    query_length = _clamp(_load_int64(query_lengths, batch, shape.queries), 0, shape.queries)
-    key_start = _clamp(_load_int64(key_starts, batch, 0), 0, shape.keys)
-    aligned_diagonal = tl.where(band.bottom_right != 0, key_length - query_length, 0)
-    diagonal = _load_int64(diagonal_offsets, batch, aligned_diagonal)
-
     # The inner maximum and minimum keep the sums within int64, whatever the diagonal is.
     low = tl.maximum(diagonal, band.left - shape.queries) - band.left
     high = tl.minimum(diagonal, shape.keys - band.right) + band.right
@@ -73,10 +66,40 @@ def load_sequence(
 
 
 @triton.jit
+def load_sequence(
+    key_lengths: PerBatch,
+    query_lengths: PerBatch,
+    key_starts: PerBatch,
+    diagonal_offsets: PerBatch,
+    band: Band,
+    shape: Shape,
+    batch: tl.tensor,
+) -> Sequence:
+    key_length = _clamp(_load_int64(key_lengths, batch, shape.keys), 0, shape.keys)
+    query_length = _clamp(_load_int64(query_lengths, batch, shape.queries), 0, shape.queries)
+    key_start = _clamp(_load_int64(key_starts, batch, 0), 0, shape.keys)
+    aligned_diagonal = tl.where(band.bottom_right != 0, key_length - query_length, 0)
+    diagonal = _load_int64(diagonal_offsets, batch, aligned_diagonal)
+    return banded_sequence(query_length, key_start, key_length, diagonal, band, shape)
+
+
+@triton.jit
+def transposed(sequence: Sequence) -> Sequence:
+    """The same mask with rows and keys exchanged, except that the key start is left out."""
+    return Sequence(
+        sequence.key_length,
+        sequence.key_start * 0,
+        sequence.query_length,
+        -sequence.band_high,
+        -sequence.band_low,
+    )
+
+
+@triton.jit
 def key_span(
     sequence: Sequence,
     first_row: tl.tensor,
-    TILE_M: tl.constexpr,
+    row_count: tl.tensor,
     TILE_N: tl.constexpr,
     KEY_ALIGNMENT: tl.constexpr,
 ) -> KeySpan:
@@ -84,7 +107,7 @@ def key_span(
 
     An alignment above 1 needs a key start of 0: the rounding must not reach into padding.
     """
-    last_row = tl.minimum(first_row + TILE_M, sequence.query_length) - 1
+    last_row = tl.minimum(first_row + row_count, sequence.query_length) - 1
     first_key = tl.maximum(sequence.key_start, first_row + sequence.band_low)
     end = tl.minimum(sequence.key_length, last_row + sequence.band_high + 1)
     begin = first_key // KEY_ALIGNMENT * KEY_ALIGNMENT
@@ -95,3 +118,25 @@ def key_span(
     interior_begin = begin + tl.cdiv(tl.minimum(seen_by_all_begin, end) - begin, TILE_N) * TILE_N
     interior_keys = tl.maximum(seen_by_all_end - interior_begin, 0) // TILE_N * TILE_N
     return KeySpan(begin, interior_begin, interior_begin + interior_keys, end)
+
+
+@triton.jit
+def loop_limits(span: KeySpan, WHICH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Of a loop over the "interior" tiles, the "edge" ones on both sides of them, or "all"."""
+    begin = span.interior_begin if WHICH == "interior" else span.begin
+    if WHICH == "interior":
+        end = span.interior_end
+    elif WHICH == "edge":
+        end = span.end - (span.interior_end - span.interior_begin)
+    else:
+        end = span.end
+    return begin, end
+
+
+@triton.jit
+def tile_start(span: KeySpan, step: tl.tensor, WHICH: tl.constexpr) -> tl.tensor:
+    if WHICH == "edge":
+        step = tl.where(
+            step < span.interior_begin, step, step + (span.interior_end - span.interior_begin)
+        )
+    return step

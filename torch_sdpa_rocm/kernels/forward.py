@@ -5,17 +5,17 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .arguments import Band, Bias, PerBatch, Rows, Scoring, Shape, Slice, symbol_of
-from .bounds import KeySpan, Sequence, key_span, load_sequence
-from .mask import mask_scores, row_is_live
-from .schedule import locate_tile
+from .arguments import Band, Bias, Dropout, PerBatch, Rows, Scoring, Shape, Slice, symbol_of
+from .bounds import KeySpan, Sequence, key_span, loop_limits, tile_start
+from .dropout import HeadDropout, dropout_of_head, through_dropout
+from .mask import mask_edge_scores, row_is_live
+from .schedule import find_place, key_rows, logsumexps_of_tile, query_rows
 from .scores import apply_bias, bias_of_head, scale_scores
 from .softmax import Softmax, add_values, finish_softmax, start_softmax, weigh_scores
 from .tiles import (
     Matrix,
     Stream,
     load_tile,
-    matrix_of,
     open_stream,
     read_stream,
     store_tile,
@@ -33,6 +33,7 @@ class QueryTile(NamedTuple):
     span: KeySpan
     scoring: Scoring
     unit: tl.tensor
+    dropout: HeadDropout
 
 
 @triton.jit
@@ -45,36 +46,23 @@ def _visit_keys(
     WHICH: tl.constexpr,
     C: tl.constexpr,
 ) -> Softmax:
-    """Loops over the "interior" key tiles, the "edge" ones on both sides of them, or "all"."""
     span = tile.span
-    interior_keys = span.interior_end - span.interior_begin
-    begin = span.interior_begin if WHICH == "interior" else span.begin
-    if WHICH == "interior":
-        end = span.interior_end
-    elif WHICH == "edge":
-        end = span.end - interior_keys
-    else:
-        end = span.end
-
-    for place in range(begin, end, C.tile_keys):
-        first_key = place
-        if WHICH == "edge":
-            first_key = tl.where(place < span.interior_begin, place, place + interior_keys)
+    begin, end = loop_limits(span, WHICH)
+    for step in range(begin, end, C.tile_keys):
+        first_key = tile_start(span, step, WHICH)
         offset = first_key - span.begin
         key_tile = read_stream(keys, offset, C.head_dim, C, WHICH != "interior")
         products = tl.dot(tile.queries, tl.trans(key_tile), input_precision="ieee")
         scores = scale_scores(products, tile.scoring, C)
         if C.bias_layout != "none":
             scores = apply_bias(scores, bias, tile.rows, tile.live, first_key, span.end, C)
-        if WHICH == "edge":
-            scores = mask_scores(scores, tile.sequence, tile.rows, first_key)
-        elif WHICH == "all":  # noqa: SIM102  (the outer test is at compile time)
-            if (first_key < span.interior_begin) | (first_key >= span.interior_end):
-                scores = mask_scores(scores, tile.sequence, tile.rows, first_key)
+        scores = mask_edge_scores(scores, tile.sequence, span, tile.rows, first_key, WHICH)
 
         state, weights = weigh_scores(state, scores, tile.unit, C.fused_exponent)
         value_tile = read_stream(values, offset, C.value_dim, C, WHICH != "interior")
-        state = add_values(state, weights, value_tile)
+        columns = first_key + tl.arange(0, C.tile_keys)
+        used = through_dropout(weights, tile.dropout, tile.rows[:, None], columns[None, :], C)
+        state = add_values(state, weights, used, value_tile)
     return state
 
 
@@ -103,16 +91,17 @@ def attention_forward(
     shape: Shape,
     work: Slice,
     bias: Bias,
+    dropout: Dropout,
     C: tl.constexpr,
 ) -> None:
     """`C` holds the `Constants`."""
-    batch, head, first_row = locate_tile(work, shape, C.tile_rows)
-    sequence = load_sequence(
-        key_lengths, query_lengths, key_starts, diagonal_offsets, band, shape, batch
+    place = find_place(
+        key_lengths, query_lengths, key_starts, diagonal_offsets, band, shape, work, False, C
     )
+    sequence, head, first_row = place.sequence, place.head, place.first
     span = key_span(sequence, first_row, C.tile_rows, C.tile_keys, C.key_alignment)
-    outputs = matrix_of(output, batch, head, first_row, shape.queries)
-    logsumexps = logsumexp + ((batch * shape.heads + head) * shape.queries + first_row)
+    outputs = query_rows(output, place, head, first_row, place.queries)
+    logsumexps = logsumexps_of_tile(logsumexp, place, shape)
     state = start_softmax(C.tile_rows, tile_width(C.value_dim))
     if span.begin == span.end:
         # The starting state is the result of rows that see no key: zeros and -inf.
@@ -120,7 +109,7 @@ def attention_forward(
         return
 
     rows = first_row + tl.arange(0, C.tile_rows)
-    queries = matrix_of(query, batch, head, first_row, sequence.query_length)
+    queries = query_rows(query, place, head, first_row, sequence.query_length)
     tile = QueryTile(
         load_tile(queries, 0, C.tile_rows, C.head_dim, True),
         rows,
@@ -129,11 +118,12 @@ def attention_forward(
         span,
         scoring,
         scoring.scale if C.scoring == "folded" else tl.full([], 1.0, tl.float32),
+        dropout_of_head(dropout, place.number, head, C),
     )
     key_head = head // shape.heads_per_key_head
-    keys = open_stream(matrix_of(key, batch, key_head, span.begin, span.end), C.head_dim, C)
-    values = open_stream(matrix_of(value, batch, key_head, span.begin, span.end), C.value_dim, C)
-    head_bias = bias_of_head(bias, batch, head)
+    keys = open_stream(key_rows(key, place, key_head, span.begin, span.end), C.head_dim, C)
+    values = open_stream(key_rows(value, place, key_head, span.begin, span.end), C.value_dim, C)
+    head_bias = bias_of_head(bias, place.batch, head)
     if C.loops == 1:
         state = _visit_keys(state, tile, keys, values, head_bias, "all", C)
     else:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from . import padding
-from .bounds import Sequence
+from .bounds import KeySpan, Sequence
 
 key_is_kept = triton.jit(padding.key_is_kept)
 row_is_live = triton.jit(padding.row_is_live)
@@ -27,3 +27,21 @@ def mask_scores(
     run = columns & -LAYOUT_PERIOD
     is_visible = key_is_kept(run, start[:, None] - in_run, end[:, None] - in_run)
     return tl.where(is_visible, scores, float("-inf"))
+
+
+@triton.jit
+def mask_edge_scores(
+    scores: tl.tensor,
+    sequence: Sequence,
+    span: KeySpan,
+    rows: tl.tensor,
+    first_key: tl.tensor,
+    WHICH: tl.constexpr,
+) -> tl.tensor:
+    """Masks a tile of the loop `WHICH`, unless it is an interior one."""
+    if WHICH == "edge":
+        scores = mask_scores(scores, sequence, rows, first_key)
+    elif WHICH == "all":  # noqa: SIM102  (the outer test is at compile time)
+        if (first_key < span.interior_begin) | (first_key >= span.interior_end):
+            scores = mask_scores(scores, sequence, rows, first_key)
+    return scores

@@ -1,24 +1,129 @@
 """Which tile of which head a workgroup computes."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from .arguments import Shape, Slice
+from .arguments import Band, PerBatch, Rows, RowValues, Shape, Slice
+from .bounds import Sequence, banded_sequence, load_sequence
+from .tiles import Matrix, matrix_of
 
 # AMD chips deal workgroups in turn to 8 dies, each with its own L2. With 8 heads on the fastest
 # axis, all tiles of a head meet on one die, and any chip has few heads' K and V in cache at once.
 HEADS_IN_FLIGHT = tl.constexpr(8)
 
 
+class Place(NamedTuple):
+    """A tile of rows or of keys. Indices count from the start of its sequence."""
+
+    batch: tl.tensor  # 0 in a packed batch
+    number: tl.tensor  # of the sequence
+    head: tl.tensor
+    first: tl.tensor
+    sequence: Sequence
+    # The sequence's share of the tensors, padding included.
+    query_origin: tl.tensor
+    queries: tl.tensor
+    key_origin: tl.tensor
+    keys: tl.tensor
+
+
 @triton.jit
-def locate_tile(
-    work: Slice, shape: Shape, TILE_M: tl.constexpr
+def _locate_tile(
+    work: Slice, heads: tl.tensor, tiles: tl.tensor, LAST_FIRST: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Returns batch, head and first row. Last rows go first: if causal, they take longest."""
-    tiles = tl.cdiv(shape.queries, TILE_M)
     first_pair = tl.program_id(0) // (tiles * HEADS_IN_FLIGHT) * HEADS_IN_FLIGHT
     place = tl.program_id(0) - first_pair * tiles
     pairs = tl.minimum(HEADS_IN_FLIGHT, work.pairs - first_pair)
     pair = work.first_head + first_pair + place % pairs
-    first_row = (tiles - 1 - place // pairs) * TILE_M
-    return work.first_batch + pair // shape.heads, pair % shape.heads, first_row
+    tile = tiles - 1 - place // pairs if LAST_FIRST else place // pairs
+    return work.first_batch + pair // heads, pair % heads, tile
+
+
+@triton.jit
+def _owner_of_slot(
+    offsets: tl.tensor, count: tl.tensor, slot: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
+    """Sequence n has the slots from `offsets[n] // TILE + n` on, which is enough for its tiles."""
+    low, high = count * 0, count
+    while high - low > 1:
+        middle = (low + high) // 2
+        starts_by_then = tl.load(offsets + middle) // TILE + middle <= slot
+        low = tl.where(starts_by_then, middle, low)
+        high = tl.where(starts_by_then, high, middle)
+    return low
+
+
+@triton.jit
+def find_place(
+    key_lengths: PerBatch,
+    query_lengths: PerBatch,
+    key_starts: PerBatch,
+    diagonal_offsets: PerBatch,
+    band: Band,
+    shape: Shape,
+    work: Slice,
+    OF_KEYS: tl.constexpr,
+    C: tl.constexpr,
+) -> Place:
+    """If causal, the last rows and the first keys take longest, so those go first.
+
+    In a packed batch the two lengths hold rising offsets, and the first and last of the sequences
+    that they delimit are padding.
+    """
+    extent = shape.keys if OF_KEYS else shape.queries
+    heads = shape.heads // shape.heads_per_key_head if OF_KEYS else shape.heads
+    tiles = extent // C.tile_rows + shape.batch if C.packed else tl.cdiv(extent, C.tile_rows)
+    batch, head, tile = _locate_tile(work, heads, tiles, not OF_KEYS)
+    zero = tl.full([], 0, tl.int32)
+    if C.packed:
+        offsets = key_lengths.data if OF_KEYS else query_lengths.data
+        owner = _owner_of_slot(offsets, shape.batch, tile, C.tile_rows)
+        query_origin = tl.load(query_lengths.data + owner)
+        queries = tl.load(query_lengths.data + owner + 1) - query_origin
+        key_origin = tl.load(key_lengths.data + owner)
+        keys = tl.load(key_lengths.data + owner + 1) - key_origin
+        tile -= (key_origin if OF_KEYS else query_origin) // C.tile_rows + owner
+        live_rows = tl.where((owner > 0) & (owner < shape.batch - 1), queries, 0)
+        sequence = banded_sequence(
+            live_rows, zero, keys, (keys - queries).to(tl.int64), band, shape
+        )
+        first = tile * C.tile_rows
+        place = Place(
+            batch, owner - 1, head, first, sequence, query_origin, queries, key_origin, keys
+        )
+    else:
+        sequence = load_sequence(
+            key_lengths, query_lengths, key_starts, diagonal_offsets, band, shape, batch
+        )
+        first = tile * C.tile_rows
+        place = Place(batch, batch, head, first, sequence, zero, shape.queries, zero, shape.keys)
+    return place
+
+
+@triton.jit
+def query_rows(
+    tensor: Rows, place: Place, head: tl.tensor, begin: tl.tensor, end: tl.tensor
+) -> Matrix:
+    origin = place.query_origin
+    return matrix_of(tensor, place.batch, head, origin + begin, origin + end)
+
+
+@triton.jit
+def key_rows(
+    tensor: Rows, place: Place, head: tl.tensor, begin: tl.tensor, end: tl.tensor
+) -> Matrix:
+    return matrix_of(tensor, place.batch, head, place.key_origin + begin, place.key_origin + end)
+
+
+@triton.jit
+def values_of_head(values: RowValues, place: Place, head: tl.tensor) -> tl.tensor:
+    offset = place.batch * values.batch_stride + head * values.head_stride
+    return values.data + (offset + place.query_origin)
+
+
+@triton.jit
+def logsumexps_of_tile(logsumexp: tl.tensor, place: Place, shape: Shape) -> tl.tensor:
+    row = place.query_origin + place.first
+    return logsumexp + ((place.batch * shape.heads + place.head) * shape.queries + row)

@@ -36,6 +36,15 @@ def bias_of_head(bias: Bias, batch: tl.tensor, head: tl.tensor) -> Bias:
 
 
 @triton.jit
+def _add_bias(scores: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    if tile.dtype.is_int():
+        scores = tl.where(tile != 0, scores, float("-inf"))
+    else:
+        scores += tile.to(tl.float32)
+    return scores
+
+
+@triton.jit
 def apply_bias(
     scores: tl.tensor,
     bias: Bias,
@@ -56,9 +65,23 @@ def apply_bias(
         key_offsets = keys if C.bias_layout == "aligned" else keys * bias.key_stride
         addresses = (bias.data + rows * bias.row_stride)[:, None] + key_offsets[None, :]
         tile = tl.load(addresses, mask=live[:, None] & readable[None, :], other=0)
+    return _add_bias(scores, tile)
 
-    if tile.dtype.is_int():
-        scores = tl.where(tile != 0, scores, float("-inf"))
+
+@triton.jit
+def apply_transposed_bias(
+    scores: tl.tensor,
+    bias: Bias,
+    keys: tl.tensor,
+    kept: tl.tensor,
+    rows: tl.tensor,
+    end_row: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tensor:
+    addresses = bias.data + (keys if C.bias_layout == "aligned" else keys * bias.key_stride)
+    if C.bias_layout == "keys":
+        tile = tl.load(addresses, mask=kept, other=0)[:, None]
     else:
-        scores += tile.to(tl.float32)
-    return scores
+        addresses = addresses[:, None] + (rows * bias.row_stride)[None, :]
+        tile = tl.load(addresses, mask=kept[:, None] & (rows < end_row)[None, :], other=0)
+    return _add_bias(scores, tile)

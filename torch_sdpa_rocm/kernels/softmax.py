@@ -61,8 +61,9 @@ def weigh_scores(
 
 
 @triton.jit
-def add_values(state: Softmax, weights: tl.tensor, values: tl.tensor) -> Softmax:
-    total = tl.dot(weights.to(values.dtype), values, state.weighted_values, input_precision="ieee")
+def add_values(state: Softmax, weights: tl.tensor, used: tl.tensor, values: tl.tensor) -> Softmax:
+    """`used` is the weights after dropout."""
+    total = tl.dot(used.to(values.dtype), values, state.weighted_values, input_precision="ieee")
     return Softmax(state.row_max, state.row_sum + tl.sum(weights, 1), total)
 
 

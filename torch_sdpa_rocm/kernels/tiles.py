@@ -40,6 +40,11 @@ def tile_width(width: int) -> int:
 
 
 @triton.jit
+def zero_tile(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.zeros([ROWS, tile_width(WIDTH)], tl.float32)
+
+
+@triton.jit
 def _addresses_and_mask(
     matrix: Matrix,
     first_row: tl.tensor,
@@ -79,7 +84,7 @@ def store_tile(matrix: Matrix, tile: tl.tensor, WIDTH: tl.constexpr) -> None:
 
 @triton.jit
 def open_stream(matrix: Matrix, WIDTH: tl.constexpr, C: tl.constexpr) -> Stream:
-    """Readies K or V for a loop of loads."""
+    """Readies a matrix for a loop of loads."""
     if C.descriptors:
         stream = tl.make_tensor_descriptor(
             matrix.data,

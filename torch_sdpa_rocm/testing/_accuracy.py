@@ -1,15 +1,16 @@
 """The accuracy rule that every backend is held to."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..reference import dense_attention_reference
+from ..reference import _kept, dense_attention_reference
 
 Options = dict[str, Any]
+Grads = tuple[Tensor | None, Tensor | None]
 
 
 def _column(options: Options, name: str, default: int, batch: int) -> list[int]:
@@ -72,13 +73,18 @@ def _hidden_scores(query: Tensor, key: Tensor, options: Options) -> Tensor:
     return hidden
 
 
-def plain_attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+def plain_attention(
+    query: Tensor, key: Tensor, value: Tensor, **options: Any
+) -> tuple[Tensor, Tensor]:
     """Textbook attention with every step in the inputs' dtype: the yardstick of the rule."""
-    group = query.shape[1] // key.shape[1]
-    value = value.masked_fill(padding_of(query, key, options)[1], 0)
+    batch, heads, queries, dim = query.shape
+    rows, columns = padding_of(query, key, options)
+    key, value = (
+        tensor.masked_fill(columns, 0).repeat_interleave(heads // key.shape[1], 1)
+        for tensor in (key, value)
+    )
     scale = options.get("scale")
-    scores = query @ key.repeat_interleave(group, 1).mT
-    scores = scores * (query.shape[3] ** -0.5 if scale is None else scale)
+    scores = query.masked_fill(rows, 0) @ key.mT * (dim**-0.5 if scale is None else scale)
     if softcap := options.get("softcap"):
         scores = softcap * torch.tanh(scores / softcap)
     hidden = _hidden_scores(query, key, options)
@@ -87,8 +93,16 @@ def plain_attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -
             hidden = hidden | ~bias
         else:
             scores = (scores + bias).to(query.dtype)
-    weights = scores.masked_fill(hidden, -math.inf).softmax(-1).nan_to_num(0)
-    return weights @ value.repeat_interleave(group, 1)
+    scores = scores.masked_fill(hidden, -math.inf)
+    is_empty = scores.isneginf().all(-1, keepdim=True)
+    scores = scores.masked_fill(is_empty, 0)
+    weights = scores.softmax(-1).nan_to_num(0)
+    if p := options.get("dropout_p"):
+        seed, keys = int(options["dropout_seed"]), range(key.shape[2])
+        kept = torch.stack([_kept(seed, p, b, heads, queries, keys) for b in range(batch)])
+        weights = weights * kept.to(weights.device) / (1 - p)
+    logsumexp = scores.logsumexp(-1).masked_fill(is_empty[..., 0], -math.inf)
+    return (weights @ value).masked_fill(is_empty, 0), logsumexp
 
 
 def _margin(dtype: torch.dtype, largest: float) -> float:
@@ -97,6 +111,16 @@ def _margin(dtype: torch.dtype, largest: float) -> float:
     if dtype == torch.float64:
         return 1e-13 * largest  # the oracle's own rounding
     return torch.finfo(dtype).eps * 2 ** math.floor(math.log2(largest)) if largest else 0
+
+
+def _excess(
+    name: str, found: Tensor, plain: Tensor, expected: Tensor, dtype: torch.dtype
+) -> str | None:
+    allowed = 2 * (plain - expected).abs().max().item() + _margin(
+        dtype, expected.abs().max().item()
+    )
+    worst = (found - expected).abs().max().item()
+    return None if worst <= allowed else f"{name} is off by {worst:.3g}; {allowed:.3g} is allowed"
 
 
 def inaccuracy(
@@ -118,9 +142,53 @@ def inaccuracy(
     if output.numel() == 0:
         return None
 
-    plain_error = (plain_attention(query, key, value, **options) - expected).abs().max().item()
-    allowed = 2 * plain_error + _margin(query.dtype, expected.abs().max().item())
-    worst = (output - expected).abs().max().item()
-    return (
-        None if worst <= allowed else f"the output is off by {worst:.3g}; {allowed:.3g} is allowed"
+    return _excess(
+        "the output",
+        output,
+        plain_attention(query, key, value, **options)[0],
+        expected,
+        query.dtype,
     )
+
+
+def gradients_of(
+    attend: Callable[..., Any], grads: Grads, wanted: Sequence[str], **arguments: Any
+) -> dict[str, Tensor]:
+    """`grads` are for the output and the logsumexp; either may be None."""
+    leaves = {name: arguments[name].detach().requires_grad_() for name in wanted}
+    used = [
+        (result, grad.to(result.dtype))
+        for result, grad in zip(attend(**arguments | leaves), grads, strict=True)
+        if grad is not None and result.requires_grad
+    ]
+    if not used:
+        return {name: torch.zeros_like(leaf) for name, leaf in leaves.items()}
+    results, seeds = zip(*used, strict=True)
+    found = torch.autograd.grad(results, list(leaves.values()), seeds, materialize_grads=True)
+    return dict(zip(leaves, found, strict=True))
+
+
+def gradient_inaccuracy(gradients: dict[str, Tensor], grads: Grads, **arguments: Any) -> str | None:
+    """How the gradients of these arguments break the rule, if they do."""
+    doubled = {name: arguments[name].double() for name in gradients}
+    expected = gradients_of(
+        dense_attention_reference, grads, list(gradients), **arguments | doubled
+    )
+    plain = gradients_of(plain_attention, grads, list(gradients), **arguments)
+    rows, columns = padding_of(arguments["query"], arguments["key"], arguments)
+    for name, gradient in gradients.items():
+        if (gradient.shape, gradient.dtype) != (arguments[name].shape, arguments[name].dtype):
+            return f"the gradient of {name} is {gradient.dtype} of shape {gradient.shape}"
+        if name != "bias" and gradient.masked_select(rows if name == "query" else columns).any():
+            return f"the gradient of {name} is not 0 in the padding"
+        if gradient.numel() and (
+            excess := _excess(
+                f"the gradient of {name}",
+                gradient,
+                plain[name],
+                expected[name],
+                arguments["query"].dtype,
+            )
+        ):
+            return excess
+    return None

@@ -12,12 +12,12 @@ WAVE_ORDERS = ("lockstep", "to_barrier")
 
 class Emulation:
     def __init__(self, wave_order: str) -> None:
-        self._session = _emulator.Session(wave_order == "lockstep")
+        self._stream = _emulator.Stream(wave_order == "lockstep")
 
     @property
     def launches(self) -> list[str]:
         """The names of the kernels that have run to their end, in order."""
-        return [launch.kernel for launch in self._session.launches]
+        return [launch.kernel for launch in self._stream.launches]
 
 
 @contextlib.contextmanager
@@ -47,10 +47,8 @@ def emulate(arch: str, *, wave_order: str = "lockstep") -> Iterator[Emulation]:
 
     emulation = Emulation(wave_order)
     gpu = native.open_stand_in(_emulator.__file__, _emulator.DEVICES.index(arch))
-    outer_session = _emulator.exchange_session(emulation._session)
-    outer_gpu = native.exchange_stand_in(gpu)
+    outer = native.exchange_stand_in(gpu, emulation._stream.handle)
     try:
         yield emulation
     finally:
-        native.exchange_stand_in(outer_gpu)
-        _emulator.exchange_session(outer_session)
+        native.exchange_stand_in(*outer)

@@ -132,8 +132,7 @@ void finish(const Problem& problem, const Plan& plan, const at::Tensor& written,
   KernelLaunch launch(problem);
   launch.arguments.output = launch.rows("output", results.output, true);
   launch.arguments.logsumexp = launch.pointer("logsumexp", results.logsumexp, true);
-  launch.arguments.written = {launch.pointer("the kernels' logsumexp", written), written.stride(0),
-                              written.stride(1)};
+  launch.arguments.written = launch.row_values("the kernels' logsumexp", written);
   launch.run_on_tiles(plan);
 }
 

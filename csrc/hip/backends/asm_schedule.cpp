@@ -43,7 +43,7 @@ struct Layout {
 
 Layout default_output_layout(const Problem& problem) {
   return {{problem.batch, problem.heads, problem.queries, problem.value_dim},
-          output_strides(problem)};
+          dense_strides(problem, problem.query, problem.value_dim)};
 }
 
 std::optional<Refusal> span_refusal(const char* name, const Layout& layout) {
@@ -91,6 +91,8 @@ std::optional<Refusal> feature_refusal(const Problem& problem) {
     return c10::str("AITER's kernels take bfloat16, got ", dtype_name(problem.query.scalar_type()));
   }
   if (problem.bias.defined()) return "AITER's kernels take no bias";
+  if (problem.dropout_p > 0) return "AITER's kernels take no dropout";
+  if (problem.packing) return "packed batches are not dispatched to AITER's kernels";
   if (problem.softcap) return "AITER's kernels take no softcap";
   if (hides_keys_on_the_left(problem)) return "AITER's kernels take no window_left";
   if (problem.scale < kSmallestScale || problem.scale > kLargestScale) {

@@ -12,12 +12,55 @@ namespace {
 
 constexpr double kMinusInfinity = -std::numeric_limits<double>::infinity();
 
+// The heads that share a key head are stacked as rows, so K and V are not repeated.
+at::Tensor stacked(const Problem& problem, const at::Tensor& per_head) {
+  const int64_t rows = problem.heads / problem.key_heads * per_head.size(2);
+  return per_head.reshape({per_head.size(0), problem.key_heads, rows, per_head.size(3)});
+}
+
+at::Tensor grouped_product(const Problem& problem, const at::Tensor& per_head,
+                           const at::Tensor& per_key_head) {
+  return stacked(problem, per_head)
+      .matmul(per_key_head)
+      .reshape({per_head.size(0), problem.heads, per_head.size(2), per_key_head.size(3)});
+}
+
+at::Tensor capped_scores(const Problem& problem, const Block& block) {
+  const at::Tensor scores =
+      grouped_product(problem, block.query, block.key.mT()).mul_(problem.scale);
+  if (problem.softcap) scores.div_(*problem.softcap).tanh_().mul_(*problem.softcap);
+  return scores;
+}
+
+struct Softmax {
+  at::Tensor weights;  // not yet divided by their sum
+  at::Tensor row_max, row_sum, sees_nothing;
+};
+
+// Works in the memory of `scores`.
+Softmax masked_softmax(const Block& block, const at::Tensor& scores) {
+  if (block.bias.defined() && block.bias.scalar_type() == at::kBool) {
+    scores.masked_fill_(block.bias.logical_not(), kMinusInfinity);
+  } else if (block.bias.defined()) {
+    scores.add_(block.bias);
+  }
+  if (block.hidden.defined()) scores.masked_fill_(block.hidden, kMinusInfinity);
+  const at::Tensor row_max = scores.amax(-1, /*keepdim=*/true);
+  const at::Tensor sees_nothing = row_max.isneginf();
+  const at::Tensor weights = scores.sub_(row_max.masked_fill_(sees_nothing, 0)).exp_();
+  return {weights, row_max, weights.sum(-1, /*keepdim=*/true), sees_nothing};
+}
+
+at::Tensor through_dropout(const Problem& problem, const Block& block, const at::Tensor& values) {
+  return block.kept.defined() ? values.mul(block.kept).div_(1 - problem.dropout_p) : values;
+}
+
 }  // namespace
 
 Sequences sequences_of(const Problem& problem) {
   const c10::Device device = problem.query.device();
   const auto constant = [&](int64_t value) {
-    return at::full({problem.batch}, value, at::TensorOptions(device).dtype(at::kLong));
+    return at::full({problem.sequences()}, value, at::TensorOptions(device).dtype(at::kLong));
   };
   const auto clamped = [&](const at::Tensor& given, int64_t absent, int64_t limit) {
     return given.defined() ? as_int64(given, device).clamp(0, limit) : constant(absent);
@@ -26,8 +69,16 @@ Sequences sequences_of(const Problem& problem) {
   const int64_t keys = problem.keys;
   const auto& [left, right, bottom_right] = problem.band;
 
-  const at::Tensor query_length = clamped(problem.query_lengths, queries, queries);
-  const at::Tensor key_length = clamped(problem.key_lengths, keys, keys);
+  at::Tensor query_length = clamped(problem.query_lengths, queries, queries);
+  at::Tensor key_length = clamped(problem.key_lengths, keys, keys);
+  at::Tensor query_origin = constant(0), key_origin = query_origin;
+  if (problem.packing) {
+    query_origin = query_length.slice(0, 0, -1);
+    key_origin = key_length.slice(0, 0, -1);
+    query_length = query_length.diff();
+    key_length = key_length.diff();
+    query_length.slice(0, 0, std::nullopt, problem.sequences() - 1).zero_();
+  }
   at::Tensor diagonal = bottom_right ? key_length.sub(query_length) : constant(0);
   if (problem.diagonal_offsets.defined()) diagonal = as_int64(problem.diagonal_offsets, device);
 
@@ -38,6 +89,8 @@ Sequences sequences_of(const Problem& problem) {
       key_length,
       left ? diagonal.clamp_min(*left - queries).sub(*left).clamp_max(keys) : constant(-queries),
       right ? diagonal.clamp_max(keys - *right).add(*right).clamp_min(-queries) : constant(keys),
+      query_origin,
+      key_origin,
   };
 }
 
@@ -50,33 +103,48 @@ at::ScalarType accumulation_type(const Problem& problem) {
   return rounds_products || problem.query.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
 }
 
-Results attend_densely(const Problem& problem, const at::Tensor& query, const at::Tensor& key,
-                       const at::Tensor& value, const at::Tensor& bias, const at::Tensor& hidden) {
-  const int64_t batch = query.size(0);
-  const int64_t rows = query.size(2);
-  // The heads that share a key head are stacked as rows, so K and V are not repeated.
-  const auto grouped_product = [&](const at::Tensor& per_head, const at::Tensor& per_key_head) {
-    const int64_t stacked_rows = problem.heads / problem.key_heads * rows;
-    return per_head.reshape({batch, problem.key_heads, stacked_rows, per_head.size(3)})
-        .matmul(per_key_head)
-        .reshape({batch, problem.heads, rows, per_key_head.size(3)});
-  };
-
-  const at::Tensor scores = grouped_product(query, key.mT()).mul_(problem.scale);
-  if (problem.softcap) scores.div_(*problem.softcap).tanh_().mul_(*problem.softcap);
-  if (bias.defined() && bias.scalar_type() == at::kBool) {
-    scores.masked_fill_(bias.logical_not(), kMinusInfinity);
-  } else if (bias.defined()) {
-    scores.add_(bias);
-  }
-  if (hidden.defined()) scores.masked_fill_(hidden, kMinusInfinity);
-
-  const at::Tensor row_max = scores.amax(-1, /*keepdim=*/true);
-  const at::Tensor sees_nothing = row_max.isneginf();
-  const at::Tensor weights = scores.sub_(row_max.masked_fill_(sees_nothing, 0)).exp_();
-  const at::Tensor row_sum = weights.sum(-1, /*keepdim=*/true);
-  return {grouped_product(weights, value).div_(row_sum).masked_fill_(sees_nothing, 0),
+Results attend_densely(const Problem& problem, const Block& block) {
+  const auto [weights, row_max, row_sum, sees_nothing] =
+      masked_softmax(block, capped_scores(problem, block));
+  const at::Tensor total =
+      grouped_product(problem, through_dropout(problem, block, weights), block.value);
+  return {total.div_(row_sum).masked_fill_(sees_nothing, 0),
           row_sum.log().add_(row_max).squeeze(-1)};
+}
+
+Gradients differentiate_densely(const Problem& problem, const Block& block, const Results& grads,
+                                const Gradients& wanted) {
+  const at::Tensor scores = capped_scores(problem, block);
+  const at::Tensor cap_slope =
+      problem.softcap ? scores.div(*problem.softcap).square_().neg_().add_(1) : at::Tensor();
+  const Softmax softmax = masked_softmax(block, scores);
+  // A zero weight does not stop a NaN, so rows without keys are cleared wherever they enter.
+  const auto cleared = [&](const at::Tensor& rows) {
+    return rows.masked_fill(softmax.sees_nothing, 0);
+  };
+  const auto summed_over_rows = [&](const at::Tensor& per_score, const at::Tensor& per_row) {
+    return stacked(problem, per_score).mT().matmul(stacked(problem, per_row));
+  };
+  const at::Tensor weights = cleared(softmax.weights.div_(softmax.row_sum));
+  const at::Tensor grad_output = cleared(grads.output.to(weights.scalar_type()));
+
+  Gradients gradients;
+  if (wanted.value.defined())
+    gradients.value = summed_over_rows(through_dropout(problem, block, weights), grad_output);
+  if (!wanted.query.defined() && !wanted.key.defined() && !wanted.bias.defined()) return gradients;
+
+  const at::Tensor weight_grads =
+      through_dropout(problem, block, grouped_product(problem, grad_output, block.value.mT()));
+  const at::Tensor delta = weights.mul(weight_grads).sum(-1, /*keepdim=*/true);
+  if (grads.logsumexp.defined()) delta.sub_(cleared(grads.logsumexp.unsqueeze(-1)));
+  at::Tensor score_grads = weight_grads.sub_(delta).mul_(weights);
+  if (wanted.bias.defined()) gradients.bias = score_grads;
+  if (problem.softcap) score_grads = cleared(score_grads.mul(cap_slope));
+  if (wanted.query.defined())
+    gradients.query = grouped_product(problem, score_grads, block.key).mul_(problem.scale);
+  if (wanted.key.defined())
+    gradients.key = summed_over_rows(score_grads, cleared(block.query)).mul_(problem.scale);
+  return gradients;
 }
 
 void clear(const Results& results) {

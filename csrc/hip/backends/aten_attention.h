@@ -1,14 +1,14 @@
 // Attention in plain ATen operators: the pieces that the CPU and reference backends share.
 #pragma once
 
-#include "problem/results.h"
+#include "problem/gradients.h"
 
 namespace sdpa_rocm {
 
-// Each is an int64 [B]. Row i < query_length sees the keys in [key_start, key_length) that lie
-// from i + band_low to i + band_high.
+// Each is an int64 per sequence. Row i < query_length sees the keys in [key_start, key_length) that
+// lie from i + band_low to i + band_high. Those indices count from the origins.
 struct Sequences {
-  at::Tensor query_length, key_start, key_length, band_low, band_high;
+  at::Tensor query_length, key_start, key_length, band_low, band_high, query_origin, key_origin;
 };
 
 Sequences sequences_of(const Problem& problem);
@@ -16,10 +16,18 @@ Sequences sequences_of(const Problem& problem);
 // fp32, or fp64 where the inputs are fp64 or PyTorch is set to round fp32 products.
 at::ScalarType accumulation_type(const Problem& problem);
 
-// Forms all the scores of the given blocks, which are in the accumulation type. `bias` and
-// `hidden` broadcast to the scores, or are undefined. There is at least one key.
-Results attend_densely(const Problem& problem, const at::Tensor& query, const at::Tensor& key,
-                       const at::Tensor& value, const at::Tensor& bias, const at::Tensor& hidden);
+// Scores that are formed all at once. Q, K and V are in the accumulation type, with at least one
+// key. The rest broadcast to the scores, or are undefined.
+struct Block {
+  at::Tensor query, key, value, bias, hidden, kept;
+};
+
+Results attend_densely(const Problem& problem, const Block& block);
+
+// Computes those that are defined in `wanted`; for the bias, the gradient of every score. It forms
+// the softmax anew, since the saved logsumexp is too coarse for fp64.
+Gradients differentiate_densely(const Problem& problem, const Block& block, const Results& grads,
+                                const Gradients& wanted);
 
 // The results of rows that see no key.
 void clear(const Results& results);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "asm_schedule.h"
-#include "problem/results.h"
+#include "problem/gradients.h"
 
 namespace sdpa_rocm {
 
@@ -11,5 +11,13 @@ void run_cpu(const Problem& problem, const Results& results);
 void run_reference(const Problem& problem, const Results& results);
 void run_asm(const Problem& problem, const AsmSchedule& schedule, const Results& results);
 void run_generated(const Problem& problem, const Results& results);
+
+// Backward, for a problem that also has at least one key.
+void run_cpu(const Problem& problem, const Backward& backward, const Gradients& gradients);
+void run_reference(const Problem& problem, const Backward& backward, const Gradients& gradients);
+void run_generated(const Problem& problem, const Backward& backward, const Gradients& gradients);
+
+// The kernel that writes the row terms which the kernels of `of` read.
+KernelSpec backward_rows_spec(const KernelSpec& of);
 
 }  // namespace sdpa_rocm

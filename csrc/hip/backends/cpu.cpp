@@ -1,9 +1,12 @@
 // Slices the padding away and walks over blocks of rows, so memory is linear in the lengths.
 #include <ATen/ops/arange.h>
+#include <ATen/ops/zeros.h>
+#include <c10/util/FunctionRef.h>
 
 #include <algorithm>
 
 #include "aten_attention.h"
+#include "aten_dropout.h"
 #include "backends.h"
 
 namespace sdpa_rocm {
@@ -13,74 +16,128 @@ constexpr int64_t kRowsPerBlock = 128;
 constexpr int64_t kElementsPerRun = 1 << 21;
 
 struct Sequence {
-  int64_t query_length, key_start, key_length, band_low, band_high;
+  int64_t query_length, key_start, key_length, band_low, band_high, query_origin, key_origin;
 
   bool operator==(const Sequence&) const = default;
 };
 
 Sequence sequence_at(const Sequences& all, int64_t batch) {
   const auto read = [&](const at::Tensor& values) { return values.accessor<int64_t, 1>()[batch]; };
-  return {read(all.query_length), read(all.key_start), read(all.key_length), read(all.band_low),
-          read(all.band_high)};
+  return {read(all.query_length), read(all.key_start),    read(all.key_length), read(all.band_low),
+          read(all.band_high),    read(all.query_origin), read(all.key_origin)};
 }
 
-// Computes batch elements [first, last), which all have the same sequence.
-void attend_run(const Problem& problem, const Results& results, int64_t first, int64_t last,
-                const Sequence& sequence) {
-  const auto [query_length, key_start, key_length, band_low, band_high] = sequence;
-  const auto block = [&](const at::Tensor& tensor, int64_t begin, int64_t end) {
-    return tensor.slice(0, first, last).slice(2, begin, end);
-  };
-  const int64_t first_key = std::max(key_start, band_low);
-  const int64_t end_key = std::min(key_length, query_length + band_high);
-  if (first_key >= end_key) return;
+struct Range {
+  int64_t begin, end;
+
+  Range operator+(int64_t shift) const { return {begin + shift, end + shift}; }
+  at::Tensor indices() const { return at::arange(begin, end, at::kLong); }
+  at::Tensor of(const at::Tensor& tensor, int64_t dim) const {
+    return tensor.slice(dim, begin, end);
+  }
+};
+
+// Where a block lies in the problem's tensors.
+struct Window {
+  Range batch, rows, keys;
+
+  at::Tensor rows_of(const at::Tensor& tensor) const {
+    return tensor.defined() ? rows.of(batch.of(tensor, 0), 2) : tensor;
+  }
+  at::Tensor keys_of(const at::Tensor& tensor) const { return keys.of(batch.of(tensor, 0), 2); }
+
+  // A dimension of size 1 is broadcast.
+  at::Tensor scores_of(at::Tensor tensor) const {
+    for (const auto& [dim, range] : {std::pair{0, batch}, {2, rows}, {3, keys}}) {
+      if (tensor.defined() && tensor.size(dim) > 1) tensor = range.of(tensor, dim);
+    }
+    return tensor;
+  }
+};
+
+using Visit = c10::function_ref<void(const Block&, const Window&)>;
+
+// `numbers` are sequences that all have the same lengths.
+void visit_run(const Problem& problem, Range numbers, const Sequence& sequence, Visit visit) {
+  const auto [query_length, key_start, key_length, band_low, band_high, query_origin, key_origin] =
+      sequence;
+  const Range seen{std::max(key_start, band_low), std::min(key_length, query_length + band_high)};
+  if (seen.begin >= seen.end) return;
+  const Range batch = problem.packing ? Range{0, 1} : numbers;
   const at::ScalarType type = accumulation_type(problem);
-  const at::Tensor key = block(problem.key, first_key, end_key).to(type);
-  const at::Tensor value = block(problem.value, first_key, end_key).to(type);
+  const Window run{batch, {}, seen + key_origin};
+  const at::Tensor key = run.keys_of(problem.key).to(type);
+  const at::Tensor value = run.keys_of(problem.value).to(type);
 
   for (int64_t row = 0; row < query_length; row += kRowsPerBlock) {
-    const int64_t end_row = std::min(row + kRowsPerBlock, query_length);
-    const int64_t begin = std::max(first_key, row + band_low);
-    const int64_t end = std::min(end_key, end_row + band_high);
-    if (begin >= end) continue;
+    const Range rows{row, std::min(row + kRowsPerBlock, query_length)};
+    const Range keys{std::max(seen.begin, row + band_low),
+                     std::min(seen.end, rows.end + band_high)};
+    if (keys.begin >= keys.end) continue;
 
-    at::Tensor hidden;
-    if (begin < end_row - 1 + band_low || end - 1 > row + band_high) {
-      const at::Tensor distance =
-          at::arange(begin, end, at::kLong).sub(at::arange(row, end_row, at::kLong).unsqueeze(1));
-      hidden = distance.lt(band_low).logical_or_(distance.gt(band_high));
+    const Window window{batch, rows + query_origin, keys + key_origin};
+    Block block{window.rows_of(problem.query).to(type), (keys + -seen.begin).of(key, 2),
+                (keys + -seen.begin).of(value, 2), window.scores_of(problem.bias)};
+    if (keys.begin < rows.end - 1 + band_low || keys.end - 1 > row + band_high) {
+      const at::Tensor distance = keys.indices().sub(rows.indices().unsqueeze(1));
+      block.hidden = distance.lt(band_low).logical_or_(distance.gt(band_high));
     }
-    at::Tensor bias;
-    if (problem.bias.defined()) bias = block(problem.bias, row, end_row).slice(3, begin, end);
+    if (problem.dropout_p > 0) {
+      block.kept =
+          kept_weights(problem, (numbers + -problem.first_sequence()).indices().view({-1, 1, 1, 1}),
+                       rows.indices().unsqueeze(1), keys.indices());
+    }
+    visit(block, window);
+  }
+}
 
-    const Results computed =
-        attend_densely(problem, block(problem.query, row, end_row).to(type),
-                       key.slice(2, begin - first_key, end - first_key),
-                       value.slice(2, begin - first_key, end - first_key), bias, hidden);
-    block(results.output, row, end_row).copy_(computed.output);
-    block(results.logsumexp, row, end_row).copy_(computed.logsumexp);
+void for_each_block(const Problem& problem, Visit visit) {
+  const Sequences sequences = sequences_of(problem);
+  // Neighbours with equal lengths go together while they are small.
+  const int64_t rows = std::min(problem.queries, kRowsPerBlock);
+  const int64_t widths = problem.head_dim + problem.value_dim;
+  const int64_t elements = problem.heads * (rows * problem.keys + (rows + problem.keys) * widths);
+  const int64_t longest_run = problem.packing ? 1 : kElementsPerRun / elements;
+  for (int64_t first = 0, last = 0; first < problem.sequences(); first = last) {
+    const Sequence sequence = sequence_at(sequences, first);
+    do {
+      ++last;
+    } while (last < problem.sequences() && last - first < longest_run &&
+             sequence_at(sequences, last) == sequence);
+    visit_run(problem, {first, last}, sequence, visit);
   }
 }
 
 }  // namespace
 
 void run_cpu(const Problem& problem, const Results& results) {
-  const Sequences sequences = sequences_of(problem);
   clear(results);
+  for_each_block(problem, [&](const Block& block, const Window& window) {
+    const Results computed = attend_densely(problem, block);
+    window.rows_of(results.output).copy_(computed.output);
+    window.rows_of(results.logsumexp).copy_(computed.logsumexp);
+  });
+}
 
-  // Neighbours with equal lengths go together while they are small.
-  const int64_t rows = std::min(problem.queries, kRowsPerBlock);
-  const int64_t widths = problem.head_dim + problem.value_dim;
-  const int64_t elements = problem.heads * (rows * problem.keys + (rows + problem.keys) * widths);
-  const int64_t longest_run = kElementsPerRun / elements;
-  for (int64_t first = 0, last = 0; first < problem.batch; first = last) {
-    const Sequence sequence = sequence_at(sequences, first);
-    do {
-      ++last;
-    } while (last < problem.batch && last - first < longest_run &&
-             sequence_at(sequences, last) == sequence);
-    attend_run(problem, results, first, last, sequence);
-  }
+void run_cpu(const Problem& problem, const Backward& backward, const Gradients& gradients) {
+  const auto zeros = [&](const at::Tensor& like) {
+    return like.defined() ? at::zeros(like.sizes(), accumulation_type(problem)) : like;
+  };
+  const Gradients sums{zeros(gradients.query), zeros(gradients.key), zeros(gradients.value),
+                       zeros(gradients.bias)};
+  for_each_block(problem, [&](const Block& block, const Window& window) {
+    const Results grads{window.rows_of(backward.grad_output),
+                        window.rows_of(backward.grad_logsumexp)};
+    const Gradients part = differentiate_densely(problem, block, grads, gradients);
+    if (part.query.defined()) window.rows_of(sums.query).copy_(part.query);
+    if (part.key.defined()) window.keys_of(sums.key).add_(part.key);
+    if (part.value.defined()) window.keys_of(sums.value).add_(part.value);
+    if (part.bias.defined()) {
+      const at::Tensor place = window.scores_of(sums.bias);
+      place.add_(part.bias.sum_to_size(place.sizes()));
+    }
+  });
+  copy_wanted(sums, gradients);
 }
 
 }  // namespace sdpa_rocm

@@ -16,8 +16,8 @@ struct Field {
 
 #define FIELD(path) \
   Field { #path, offsetof(KernelArguments, path), sizeof(KernelArguments{}.path) }
-#define STRIDED(name) \
-  FIELD(name.data), FIELD(name.batch_stride), FIELD(name.head_stride), FIELD(name.row_stride)
+#define PER_ROW(name) FIELD(name.data), FIELD(name.batch_stride), FIELD(name.head_stride)
+#define STRIDED(name) PER_ROW(name), FIELD(name.row_stride)
 #define PER_BATCH(name) FIELD(name.data), FIELD(name.stride), FIELD(name.words)
 
 constexpr Field kFields[] = {
@@ -43,6 +43,7 @@ constexpr Field kFields[] = {
     FIELD(shape.heads_per_key_head),
     FIELD(shape.queries),
     FIELD(shape.keys),
+    FIELD(shape.batch),
     FIELD(work.first_batch),
     FIELD(work.first_head),
     FIELD(work.pairs),
@@ -50,9 +51,24 @@ constexpr Field kFields[] = {
     FIELD(groups.batch),
     FIELD(groups.query_rows),
     FIELD(groups.key_rows),
-    FIELD(written.data),
-    FIELD(written.batch_stride),
-    FIELD(written.head_stride),
+    PER_ROW(written),
+    PER_ROW(shifts),
+    PER_ROW(deltas),
+    STRIDED(grad_query),
+    STRIDED(grad_key),
+    STRIDED(grad_value),
+    STRIDED(grad_output),
+    STRIDED(grad_logsumexp),
+    FIELD(grad_logsumexp.is_given),
+    FIELD(grad_bias.data),
+    FIELD(grad_bias.batch),
+    FIELD(grad_bias.heads),
+    FIELD(grad_bias.queries),
+    FIELD(grad_bias.keys),
+    FIELD(grad_bias.first_tile),
+    FIELD(dropout.seed),
+    FIELD(dropout.threshold),
+    FIELD(dropout.rescale),
     FIELD(global_scratch),
     FIELD(profile_scratch),
 };

@@ -30,7 +30,7 @@ struct KernelArguments {
     float scale, softcap;
   };
   struct Shape {
-    int32_t heads, heads_per_key_head, queries, keys;
+    int32_t heads, heads_per_key_head, queries, keys, batch;
   };
   struct Slice {
     int64_t first_batch;
@@ -44,8 +44,28 @@ struct KernelArguments {
     const void* data;
     int64_t batch_stride, head_stride;
   };
+  struct StridedValues {
+    const void* data;
+    int64_t batch_stride, head_stride, row_stride;
+    int32_t is_given;
+  };
+  struct BiasGradient {
+    void* data;
+    int32_t batch, heads, queries, keys;
+    int64_t first_tile;
+  };
+  struct Dropout {
+    const void* seed;
+    uint32_t threshold;
+    float rescale;
+  };
 
   Rows query, key, value, output;
+  Rows grad_query, grad_key, grad_value, grad_output;
+  StridedValues grad_logsumexp;
+  BiasGradient grad_bias;
+  RowValues shifts, deltas;
+  Dropout dropout;
   void* logsumexp;
   Bias bias;
   PerBatch key_lengths, query_lengths, key_starts, diagonal_offsets;

@@ -3,15 +3,24 @@
 #include <ATen/ops/empty.h>
 
 #include <limits>
+#include <numeric>
 
+#include "aten_dropout.h"
 #include "problem/per_batch.h"
 #include "runtime/devices.h"
 
 namespace sdpa_rocm {
 namespace {
 
-// Far below HIP's 2^32 threads per grid, and a bound on the scratch memory of a launch.
-constexpr int64_t kWorkgroupsPerLaunch = 1 << 20;
+// Keeps offsets within a tile below 2 GiB. kernels/tiles.py promises the compiler the same number.
+constexpr int64_t kLargestRowStride = 1 << 21;
+
+// A kernel is compiled for the alignment that dense rows of its width have.
+bool is_addressable(const at::Tensor& tensor) {
+  const int64_t alignment = std::gcd(kVectorBytes, tensor.size(3) * tensor.element_size());
+  return has_aligned_rows(tensor, alignment) && row_stride(tensor) >= tensor.size(3) &&
+         row_stride(tensor) <= kLargestRowStride;
+}
 
 at::Tensor readable_per_batch(const at::Tensor& tensor, c10::Device device) {
   if (!tensor.defined()) return tensor;
@@ -22,6 +31,11 @@ at::Tensor readable_per_batch(const at::Tensor& tensor, c10::Device device) {
 }
 
 }  // namespace
+
+at::Tensor writable(const at::Tensor& tensor) {
+  return !tensor.defined() || is_addressable(tensor) ? tensor
+                                                     : at::empty(tensor.sizes(), tensor.options());
+}
 
 LaunchTensor launch_tensor(const char* name, const at::Tensor& tensor, bool is_written) {
   if (!tensor.defined()) return {name};
@@ -53,7 +67,50 @@ KernelLaunch::KernelLaunch(const Problem& problem) : problem_(problem) {
                     bottom_right};
   arguments.shape = {static_cast<int32_t>(problem.heads),
                      static_cast<int32_t>(problem.heads / problem.key_heads),
-                     static_cast<int32_t>(problem.queries), static_cast<int32_t>(problem.keys)};
+                     static_cast<int32_t>(problem.queries), static_cast<int32_t>(problem.keys),
+                     static_cast<int32_t>(problem.sequences())};
+}
+
+void KernelLaunch::add_inputs() {
+  arguments.query = readable_rows("query", problem_.query);
+  arguments.key = readable_rows("key", problem_.key);
+  // Without values the logsumexp is still wanted; the keys stand in for them.
+  arguments.value = problem_.value_dim > 0 ? readable_rows("value", problem_.value) : arguments.key;
+  arguments.scoring = {static_cast<float>(problem_.scale),
+                       static_cast<float>(problem_.softcap.value_or(0))};
+  if (const at::Tensor& bias = problem_.bias; bias.defined()) {
+    arguments.bias = {pointer("bias", bias), used_stride(bias, 0), used_stride(bias, 1),
+                      used_stride(bias, 2), used_stride(bias, 3)};
+  }
+  if (problem_.dropout_p > 0) {
+    arguments.dropout = {pointer("dropout_seed", problem_.dropout_seed),
+                         dropout_threshold(problem_),
+                         static_cast<float>(1 / (1 - problem_.dropout_p))};
+  }
+}
+
+void KernelLaunch::add_backward(const Backward& backward, const at::Tensor& shifts,
+                                const at::Tensor& deltas) {
+  arguments.output = readable_rows("output", backward.saved.output);
+  arguments.grad_output = readable_rows("grad_output", backward.grad_output);
+  arguments.logsumexp =
+      pointer("logsumexp", owned_.emplace_back(backward.saved.logsumexp.contiguous()));
+  if (const at::Tensor& grad = backward.grad_logsumexp; grad.defined()) {
+    arguments.grad_logsumexp = {pointer("grad_logsumexp", grad), grad.stride(0), grad.stride(1),
+                                grad.stride(2), true};
+  }
+  arguments.shifts = row_values("the shifts", shifts, true);
+  arguments.deltas = row_values("the deltas", deltas, true);
+}
+
+KernelArguments::Rows KernelLaunch::readable_rows(const char* name, const at::Tensor& tensor) {
+  return rows(
+      name, is_addressable(tensor) ? tensor : owned_.emplace_back(writable(tensor).copy_(tensor)));
+}
+
+KernelArguments::RowValues KernelLaunch::row_values(const char* name, const at::Tensor& tensor,
+                                                    bool is_written) {
+  return {pointer(name, tensor, is_written), tensor.stride(0), tensor.stride(1)};
 }
 
 void* KernelLaunch::pointer(const char* name, const at::Tensor& tensor, bool is_written) {
@@ -62,6 +119,7 @@ void* KernelLaunch::pointer(const char* name, const at::Tensor& tensor, bool is_
 
 KernelArguments::Rows KernelLaunch::rows(const char* name, const at::Tensor& tensor,
                                          bool is_written) {
+  if (!tensor.defined()) return {};
   return {pointer(name, tensor, is_written), used_stride(tensor, 0), used_stride(tensor, 1),
           static_cast<int32_t>(row_stride(tensor))};
 }
@@ -88,9 +146,14 @@ void KernelLaunch::run(const Plan& plan, int64_t workgroups) {
                         .tensors = tensors_});
 }
 
-void KernelLaunch::run_on_tiles(const Plan& plan) {
-  const int64_t tiles = (problem_.queries + plan.shape.tile_rows - 1) / plan.shape.tile_rows;
-  const int64_t pairs = problem_.batch * problem_.heads;
+void KernelLaunch::run_on_tiles(const Plan& plan, bool of_keys) {
+  const int64_t extent = of_keys ? problem_.keys : problem_.queries;
+  const int64_t heads = of_keys ? problem_.key_heads : problem_.heads;
+  const int64_t rows = plan.shape.tile_rows;
+  // As find_place in kernels/schedule.py counts them.
+  const int64_t tiles =
+      problem_.packing ? extent / rows + problem_.sequences() : (extent + rows - 1) / rows;
+  const int64_t pairs = problem_.batch * heads;
   const int64_t pairs_per_launch = std::clamp<int64_t>(kWorkgroupsPerLaunch / tiles, 1, pairs);
   if (plan.shape.scratch_bytes > 0) {
     owned_.push_back(at::empty({pairs_per_launch * tiles * plan.shape.scratch_bytes},
@@ -99,7 +162,7 @@ void KernelLaunch::run_on_tiles(const Plan& plan) {
   }
   for (int64_t first = 0; first < pairs; first += pairs_per_launch) {
     const int64_t count = std::min(pairs_per_launch, pairs - first);
-    arguments.work = {first / problem_.heads, static_cast<int32_t>(first % problem_.heads),
+    arguments.work = {first / heads, static_cast<int32_t>(first % heads),
                       static_cast<int32_t>(count)};
     run(plan, count * tiles);
   }

@@ -3,8 +3,12 @@
 
 #include "kernel_arguments.h"
 #include "plan.h"
+#include "problem/gradients.h"
 
 namespace sdpa_rocm {
+
+// Far below HIP's 2^32 threads per grid, and a bound on the scratch memory of a launch.
+inline constexpr int64_t kWorkgroupsPerLaunch = 1 << 20;
 
 // A launch's arguments, and the tensors that they point into.
 class KernelLaunch {
@@ -13,24 +17,34 @@ class KernelLaunch {
   explicit KernelLaunch(const Problem& problem);
   KernelLaunch(const KernelLaunch&) = delete;
 
+  // Q, K, V, the bias, the scoring and dropout. Whatever a kernel cannot read in place is copied.
+  void add_inputs();
+  void add_backward(const Backward& backward, const at::Tensor& shifts, const at::Tensor& deltas);
+
   // These note a tensor, which must outlive the launch.
   void* pointer(const char* name, const at::Tensor& tensor, bool is_written = false);
   KernelArguments::Rows rows(const char* name, const at::Tensor& tensor, bool is_written = false);
+  KernelArguments::RowValues row_values(const char* name, const at::Tensor& tensor,
+                                        bool is_written = false);
 
   void run(const Plan& plan, int64_t workgroups);
 
-  // One workgroup for each tile of rows of each head, in as many grids as that takes.
-  void run_on_tiles(const Plan& plan);
+  // One workgroup for each tile of rows, or of keys, of each head, in as many grids as that takes.
+  void run_on_tiles(const Plan& plan, bool of_keys = false);
 
   KernelArguments arguments{};
 
  private:
+  KernelArguments::Rows readable_rows(const char* name, const at::Tensor& tensor);
   KernelArguments::PerBatch per_batch(const char* name, const at::Tensor& tensor);
 
   const Problem& problem_;
   c10::SmallVector<at::Tensor, 5> owned_;
   c10::SmallVector<LaunchTensor, 12> tensors_;
 };
+
+// The tensor itself if the kernels can write to it, else an empty one of its shape.
+at::Tensor writable(const at::Tensor& tensor);
 
 LaunchTensor launch_tensor(const char* name, const at::Tensor& tensor, bool is_written = false);
 

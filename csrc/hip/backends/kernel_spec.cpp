@@ -56,13 +56,17 @@ KernelSpec kernel_spec(const Problem& problem) {
       .scoring = scoring_of(problem),
       .bias_dtype = problem.bias.defined() ? short_name(problem.bias.scalar_type()) : "none",
       .bias_layout = bias_layout_of(problem),
+      .dropout = problem.dropout_p > 0,
+      .packed = problem.packing.has_value(),
   };
 }
 
 std::string KernelSpec::json() const {
   return c10::str(R"({"dtype": ")", dtype, R"(", "head_dim": )", head_dim, R"(, "value_dim": )",
                   value_dim, R"(, "scoring": ")", scoring, R"(", "bias_dtype": ")", bias_dtype,
-                  R"(", "bias_layout": ")", bias_layout, R"(", "kind": ")", kind, R"("})");
+                  R"(", "bias_layout": ")", bias_layout, R"(", "kind": ")", kind,
+                  R"(", "dropout": )", dropout ? "true" : "false", R"(, "packed": )",
+                  packed ? "true" : "false", "}");
 }
 
 }  // namespace sdpa_rocm

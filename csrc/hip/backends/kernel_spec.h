@@ -21,6 +21,8 @@ struct KernelSpec {
   std::string_view bias_dtype = "none";
   std::string_view bias_layout = "none";
   std::string_view kind = "forward";
+  bool dropout = false;
+  bool packed = false;
 
   auto operator<=>(const KernelSpec&) const = default;
   std::string json() const;

@@ -1,31 +1,61 @@
 // The whole problem at once, with a dense mask built on the inputs' device.
 #include <ATen/ops/arange.h>
+#include <ATen/ops/searchsorted.h>
 
 #include "aten_attention.h"
+#include "aten_dropout.h"
 #include "backends.h"
 
 namespace sdpa_rocm {
+namespace {
+
+Block whole_block(const Problem& problem) {
+  const Sequences sequences = sequences_of(problem);
+  const auto indices = [&](int64_t count) {
+    return at::arange(count, sequences.key_length.options());
+  };
+  // The sequence that each row belongs to.
+  at::Tensor owner = indices(problem.batch).view({-1, 1, 1, 1});
+  if (problem.packing) {
+    owner =
+        at::searchsorted(sequences.query_origin, indices(problem.queries), false, /*right=*/true)
+            .sub(1)
+            .view({1, 1, -1, 1});
+  }
+  const at::Tensor rows =
+      indices(problem.queries).unsqueeze(1).sub(sequences.query_origin.take(owner));
+  const at::Tensor keys = indices(problem.keys).sub(sequences.key_origin.take(owner));
+  const at::Tensor hidden = keys.lt(sequences.key_start.take(owner))
+                                .logical_or(keys.ge(sequences.key_length.take(owner)))
+                                .logical_or(rows.ge(sequences.query_length.take(owner)))
+                                .logical_or_(keys.lt(rows.add(sequences.band_low.take(owner))))
+                                .logical_or_(keys.gt(rows.add(sequences.band_high.take(owner))));
+
+  const at::ScalarType type = accumulation_type(problem);
+  // A zero weight does not stop a NaN in a padded key or value.
+  const at::Tensor unseen = hidden.all(2, /*keepdim=*/true).mT();
+  return {problem.query.to(type),
+          problem.key.to(type).masked_fill(unseen, 0),
+          problem.value.to(type).masked_fill(unseen, 0),
+          problem.bias,
+          hidden,
+          kept_weights(problem, owner.sub(problem.first_sequence()), rows, keys)};
+}
+
+}  // namespace
 
 void run_reference(const Problem& problem, const Results& results) {
   if (problem.keys == 0) return clear(results);
-  const Sequences sequences = sequences_of(problem);
-  const auto per_batch = [](const at::Tensor& values) { return values.view({-1, 1, 1, 1}); };
-  const at::Tensor rows = at::arange(problem.queries, sequences.key_length.options()).unsqueeze(1);
-  const at::Tensor keys = at::arange(problem.keys, sequences.key_length.options());
-
-  const at::Tensor padded_key =
-      keys.lt(per_batch(sequences.key_start)).logical_or(keys.ge(per_batch(sequences.key_length)));
-  const at::Tensor hidden = padded_key.logical_or(rows.ge(per_batch(sequences.query_length)))
-                                .logical_or_(keys.lt(rows.add(per_batch(sequences.band_low))))
-                                .logical_or_(keys.gt(rows.add(per_batch(sequences.band_high))));
-
-  const at::ScalarType type = accumulation_type(problem);
-  // A zero weight does not stop a NaN in a padded value.
-  const at::Tensor value = problem.value.to(type).masked_fill(padded_key.mT(), 0);
-  const Results computed = attend_densely(problem, problem.query.to(type), problem.key.to(type),
-                                          value, problem.bias, hidden);
+  const Results computed = attend_densely(problem, whole_block(problem));
   results.output.copy_(computed.output);
   results.logsumexp.copy_(computed.logsumexp);
+}
+
+void run_reference(const Problem& problem, const Backward& backward, const Gradients& gradients) {
+  Gradients computed = differentiate_densely(
+      problem, whole_block(problem), {backward.grad_output, backward.grad_logsumexp}, gradients);
+  if (computed.bias.defined()) computed.bias = computed.bias.sum_to_size(gradients.bias.sizes());
+  copy_wanted(computed, gradients);
 }
 
 }  // namespace sdpa_rocm

@@ -5,6 +5,7 @@
 #include "backends/backends.h"
 #include "backends/kernel_spec.h"
 #include "selection.h"
+#include "signatures.h"
 
 namespace sdpa_rocm {
 namespace {
@@ -42,14 +43,17 @@ Strings kernels_of(const Selection& selection, const Problem& problem) {
   return kernels;
 }
 
-// The dispatcher needs each function's parameters spelled out; this spells them once.
+Results attend(const Problem& problem) {
+  const Selection selection = select_backend(problem, forced_backend());
+  Results results = allocate_results(problem);
+  run(selection, problem, results);
+  return results;
+}
+
 template <typename... Arguments>
 struct Kernels {
   static std::tuple<at::Tensor, at::Tensor> attention(Arguments... arguments) {
-    const Problem problem = validate({arguments...});
-    const Selection selection = select_backend(problem, forced_backend());
-    Results results = allocate_results(problem);
-    run(selection, problem, results);
+    Results results = attend(validate(Call{arguments...}));
     return {std::move(results.output), std::move(results.logsumexp)};
   }
 
@@ -67,7 +71,7 @@ struct Kernels {
   }
 
   static std::tuple<std::string, Strings, Strings, Strings> explain(Arguments... arguments) {
-    const Problem problem = validate({arguments...});
+    const Problem problem = validate(Call{arguments...});
     const Selection selection = select_backend(problem, forced_backend());
     Strings names, reasons;
     for (const auto& [declined, reason] : declined_backends(problem, selection.backend)) {
@@ -79,16 +83,20 @@ struct Kernels {
   }
 };
 
-using Required = const at::Tensor&;
-using Optional = const OptionalTensor&;
-using Attention =
-    Kernels<Required, Required, Required, Optional, Optional, Optional, Optional, Optional, bool,
-            std::optional<std::string_view>, std::optional<int64_t>, std::optional<int64_t>,
-            std::optional<double>, std::optional<double>, double, Optional>;
+template <typename... Arguments>
+struct PackedKernel {
+  static std::tuple<at::Tensor, at::Tensor> attention(Arguments... arguments) {
+    const Results results = attend(validate(PackedCall{arguments...}));
+    return {as_tokens(results.output), results.logsumexp.squeeze(0)};
+  }
+};
+
+using Attention = WithPaddedArguments<Kernels>;
 
 void register_attention(torch::Library& library) {
   library.impl("attention", TORCH_FN(Attention::attention));
   library.impl("attention.out", TORCH_FN(Attention::attention_out));
+  library.impl("varlen_attention", TORCH_FN(WithPackedArguments<PackedKernel>::attention));
 }
 
 }  // namespace

@@ -5,7 +5,7 @@
 namespace sdpa_rocm {
 namespace {
 
-constexpr size_t kBiasIndex = 7;
+constexpr size_t kBiasIndex = 7;  // In `varlen_attention` that is no tensor.
 
 // Converts only the stored elements, so that a broadcast tensor is not expanded in memory.
 at::Tensor convert(const at::Tensor& tensor, at::ScalarType type) {
@@ -50,9 +50,11 @@ torch::CppFunction autocast() {
 
 TORCH_LIBRARY_IMPL(sdpa_rocm, AutocastCPU, library) {
   library.impl("attention", autocast<at::kCPU>());
+  library.impl("varlen_attention", autocast<at::kCPU>());
 }
 TORCH_LIBRARY_IMPL(sdpa_rocm, AutocastCUDA, library) {
   library.impl("attention", autocast<at::kCUDA>());
+  library.impl("varlen_attention", autocast<at::kCUDA>());
 }
 TORCH_LIBRARY_IMPL(_sdpa_rocm, AutocastCPU, library) {
   library.impl("explain", autocast<at::kCPU>());

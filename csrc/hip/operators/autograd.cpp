@@ -1,34 +1,153 @@
-// The forward pass may be part of a graph; asking for its derivative raises.
+// The autograd kernels. One serves both differentiable operators, whose backward operators take
+// the gradients, the results and what is wanted, and then the forward's own arguments.
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
+#include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
+
+#include "runtime/devices.h"
+#include "selection.h"
 
 namespace sdpa_rocm {
 namespace {
 
-void refuse_gradients(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                      torch::jit::Stack* stack) {
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+using torch::jit::Stack;
+
+constexpr size_t kBiasIndex = 7;  // In `varlen_attention` that is no tensor.
+
+void redispatch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
+}
+
+// The forward's choices belong to its thread, and backward may run on another or after them.
+struct SavedCall : torch::CustomClassHolder {
+  std::string backward_name;
+  Stack arguments;  // without their tensors, which autograd keeps
+  std::vector<size_t> tensor_places;
+  StandIn stand_in = current_stand_in();
+  std::optional<Backend> forced = forced_backend();
+};
+
+struct Attention : torch::autograd::Function<Attention> {
+  static variable_list forward(AutogradContext* context, const at::Tensor&, const at::Tensor&,
+                               const at::Tensor&, const OptionalTensor&,
+                               const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                               Stack* stack) {
+    const auto call = c10::make_intrusive<SavedCall>();
+    call->backward_name = "_" + op.schema().name() + "_backward";
+    variable_list tensors;
+    for (const c10::IValue& argument : torch::jit::last(*stack, op.schema().arguments().size())) {
+      if (argument.isTensor()) {
+        call->tensor_places.push_back(call->arguments.size());
+        tensors.push_back(argument.toTensor());
+      }
+      call->arguments.push_back(argument.isTensor() ? c10::IValue() : argument);
+    }
+
+    redispatch(op, keys, stack);
+    auto [output, logsumexp] =
+        std::pair{torch::jit::peek(*stack, 0, 2).toTensor(), stack->back().toTensor()};
+    torch::jit::drop(*stack, 2);
+    tensors.insert(tensors.end(), {output, logsumexp});
+    context->save_for_backward(std::move(tensors));
+    context->saved_data["call"] = c10::IValue::make_capsule(call);
+    context->set_materialize_grads(false);
+    return {output, logsumexp};
+  }
+
+  static variable_list backward(AutogradContext* context, variable_list grads) {
+    const auto call =
+        c10::static_intrusive_pointer_cast<SavedCall>(context->saved_data["call"].toCapsule());
+    const variable_list tensors = context->get_saved_variables();
+    Stack arguments = call->arguments;
+    for (size_t i = 0; i < call->tensor_places.size(); ++i)
+      arguments[call->tensor_places[i]] = tensors[i];
+    c10::List<bool> wanted;
+    for (size_t input = 0; input < 4; ++input) {
+      wanted.push_back((input < 3 || arguments[kBiasIndex].isTensor()) &&
+                       context->needs_input_grad(input));
+    }
+    const auto optional = [](const at::Tensor& grad) {
+      return grad.defined() ? grad : c10::IValue();
+    };
+    Stack stack{optional(grads[0]), optional(grads[1]), tensors.end()[-2], tensors.back(), wanted};
+    stack.insert(stack.end(), arguments.begin(), arguments.end());
+
+    const auto restore = c10::make_scope_exit([stand_in = exchange_stand_in(call->stand_in),
+                                               forced = exchange_forced_backend(call->forced)] {
+      exchange_stand_in(stand_in);
+      exchange_forced_backend(forced);
+    });
+    c10::Dispatcher::singleton()
+        .findSchemaOrThrow(call->backward_name.c_str(), "")
+        .callBoxed(stack);
+    variable_list gradients(7);  // one per parameter of forward()
+    for (size_t input = 0; input < 4; ++input) {
+      if (wanted[input]) gradients[input] = stack[input].toTensor();
+    }
+    return gradients;
+  }
+};
+
+bool has_tangent(const at::Tensor& tensor) {
+  return tensor.defined() && tensor._fw_grad(/*level=*/0).defined();
+}
+bool wants_gradient(const at::Tensor& tensor) {
+  return c10::GradMode::is_enabled() && tensor.requires_grad();
+}
+
+void record_gradients(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+  bool is_wanted = false;
+  for (const c10::IValue& argument : arguments) {
+    if (!argument.isTensor()) continue;
+    TORCH_CHECK_NOT_IMPLEMENTED(!has_tangent(argument.toTensor()),
+                                "sdpa_rocm: forward AD is not supported; use backward");
+    is_wanted |= wants_gradient(argument.toTensor());
+  }
+  if (!is_wanted) return redispatch(op, keys, stack);
+
+  // Copies, since the call takes the arguments off the stack.
+  const at::Tensor query = arguments[0].toTensor(), key = arguments[1].toTensor(),
+                   value = arguments[2].toTensor();
+  const OptionalTensor bias = arguments[kBiasIndex].isTensor()
+                                  ? OptionalTensor(arguments[kBiasIndex].toTensor())
+                                  : std::nullopt;
+  for (at::Tensor& result : Attention::apply(query, key, value, bias, op, keys, stack))
+    stack->emplace_back(std::move(result));
+}
+
+void refuse_gradients(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   const auto& parameters = op.schema().arguments();
   const auto arguments = torch::jit::last(*stack, parameters.size());
   for (size_t index = 0; index < parameters.size(); ++index) {
     if (!arguments[index].isTensor()) continue;
     const at::Tensor& tensor = arguments[index].toTensor();
-    const bool wants_gradient = (c10::GradMode::is_enabled() && tensor.requires_grad()) ||
-                                (tensor.defined() && tensor._fw_grad(/*level=*/0).defined());
-    TORCH_CHECK(!wants_gradient, "sdpa_rocm: attention.out is not differentiable, but ",
-                parameters[index].name(), " wants a gradient; call it under torch.no_grad()");
+    TORCH_CHECK(!wants_gradient(tensor) && !has_tangent(tensor),
+                "sdpa_rocm: attention.out is not differentiable, but ", parameters[index].name(),
+                " wants a gradient; call it under torch.no_grad()");
   }
-  const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
+  redispatch(op, keys, stack);
 }
 
 }  // namespace
 
 TORCH_LIBRARY_IMPL(sdpa_rocm, Autograd, library) {
-  library.impl("attention", torch::autograd::autogradNotImplementedFallback());
+  library.impl("attention", torch::CppFunction::makeFromBoxedFunction<record_gradients>());
+  library.impl("varlen_attention", torch::CppFunction::makeFromBoxedFunction<record_gradients>());
   library.impl("attention.out", torch::CppFunction::makeFromBoxedFunction<refuse_gradients>());
+}
+
+// Double backward raises when it is attempted, and not when a graph is merely kept for it.
+TORCH_LIBRARY_IMPL(_sdpa_rocm, Autograd, library) {
+  library.impl("attention_backward", torch::autograd::autogradNotImplementedFallback());
+  library.impl("varlen_attention_backward", torch::autograd::autogradNotImplementedFallback());
 }
 
 }  // namespace sdpa_rocm

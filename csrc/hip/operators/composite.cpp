@@ -3,6 +3,7 @@
 // Of the dimensions before the last two, the first becomes the batch and the rest the heads.
 #include <ATen/ExpandUtils.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/randint.h>
 #include <torch/library.h>
 
 #include "problem/problem.h"
@@ -106,12 +107,15 @@ at::Tensor scaled_dot_product_attention(const at::Tensor& query, const at::Tenso
   if (leading.size() >= 2 && heads_of(key) == heads_of(value)) key_leading.back() = heads_of(key);
   const c10::SymInt key_heads = key_leading.empty() ? 1 : key_leading.back();
 
+  OptionalTensor seed;
+  if (dropout_p > 0)
+    seed = at::randint(std::numeric_limits<int64_t>::max(), {1}, query.options().dtype(at::kLong));
   at::Tensor output = std::get<0>(attention.call(
       as_4d(query, leading), as_4d(with_heads(key, key_heads), key_leading),
       as_4d(with_heads(value, key_heads), key_leading), key_lengths, query_lengths,
       /*key_starts=*/{}, /*diagonal_offsets=*/{}, mask_as_4d(attn_mask, leading, query, key),
       is_causal, "top_left", /*window_left=*/{}, /*window_right=*/{}, scale, /*softcap=*/{},
-      dropout_p, /*dropout_seed=*/{}));
+      dropout_p, seed));
   if (leading.size() == 2) return output;
   Sizes sizes = leading;
   sizes.append({output.sym_size(2), output.sym_size(3)});

@@ -97,7 +97,13 @@ PYBIND11_MODULE(_C, module) {
   module.def(
       "open_gpu", [](c10::DeviceIndex index) { return gpu_of({c10::kCUDA, index}); }, kBorrowed);
   module.def("open_stand_in", &open_stand_in, kBorrowed);
-  module.def("exchange_stand_in", &exchange_stand_in, kBorrowed);
+  module.def(
+      "exchange_stand_in",
+      [](const Gpu* gpu, uintptr_t stream) {
+        const StandIn previous = exchange_stand_in({gpu, stream});
+        return std::pair{previous.gpu, previous.stream};
+      },
+      kBorrowed);
 
   module.def("exchange_forced_backend", [](std::optional<std::string_view> name) {
     const auto previous = exchange_forced_backend(

@@ -28,27 +28,33 @@ void check_range(const char* name, const at::Tensor& host, int64_t limit) {
 void check_per_batch(const char* name, const at::Tensor& tensor, std::optional<int64_t> limit,
                      const at::Tensor& query, const Gpu* gpu) {
   const int64_t batch = query.size(0);
-  TORCH_CHECK(c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/false), "sdpa_rocm: ", name,
-              " must have an integer dtype, got ", dtype_name(tensor.scalar_type()));
   TORCH_CHECK(tensor.sizes().equals({batch}) || tensor.sizes().equals({batch, 1, 1, 1}),
               "sdpa_rocm: ", name, " must have shape [", batch, "] or [", batch,
               ", 1, 1, 1], one value per batch element, got ", tensor.sizes());
+  check_integers(name, tensor, limit, query, gpu);
+}
+
+bool check_integers(const char* name, const at::Tensor& tensor, std::optional<int64_t> limit,
+                    const at::Tensor& query, const Gpu* gpu) {
+  TORCH_CHECK(c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/false), "sdpa_rocm: ", name,
+              " must have an integer dtype, got ", dtype_name(tensor.scalar_type()));
   TORCH_CHECK(tensor.is_cpu() || tensor.device() == query.device(), "sdpa_rocm: ", name,
               " must be on the CPU or the query's device, ", query.device(), ", got ",
               tensor.device());
 
   const bool in_gpu_memory = gpu && tensor.device() == query.device();
-  if (in_gpu_memory && !(limit && check_lengths_setting.is_on())) return;
+  if (in_gpu_memory && !(limit && check_lengths_setting.is_on())) return false;
   if (gpu && gpu->is_capturing(current_stream(query.device()))) {
     TORCH_CHECK(!in_gpu_memory, "sdpa_rocm: SDPA_ROCM_CHECK_LENGTHS=1 cannot read ", name,
                 " during graph capture; unset it");
     TORCH_CHECK(false, "sdpa_rocm: ", name, " must be on ", query.device(),
                 " during graph capture, got cpu: a replay would not see new values");
   }
-  if (!limit) return;
+  if (!limit) return false;
   AT_DISPATCH_V2(tensor.scalar_type(), "check_per_batch",
                  AT_WRAP([&] { check_range<scalar_t>(name, tensor.cpu(), *limit); }),
                  AT_EXPAND(AT_INTEGRAL_TYPES_V2));
+  return true;
 }
 
 at::Tensor as_int64(const at::Tensor& tensor, c10::Device device) {

@@ -13,6 +13,10 @@ namespace sdpa_rocm {
 void check_per_batch(const char* name, const at::Tensor& tensor, std::optional<int64_t> limit,
                      const at::Tensor& query, const Gpu* gpu);
 
+// The same for any count of values. Returns whether the host may read them.
+bool check_integers(const char* name, const at::Tensor& tensor, std::optional<int64_t> limit,
+                    const at::Tensor& query, const Gpu* gpu);
+
 // The values as an int64 [B] on `device`, without waiting for a GPU. A uint64 saturates.
 at::Tensor as_int64(const at::Tensor& tensor, c10::Device device);
 

@@ -110,9 +110,9 @@ void check_scoring(const Call& call) {
 void check_dropout(const Call& call) {
   TORCH_CHECK(call.dropout_p >= 0 && call.dropout_p < 1,
               "sdpa_rocm: dropout_p must be at least 0 and below 1, got ", call.dropout_p);
-  TORCH_CHECK_NOT_IMPLEMENTED(call.dropout_p == 0,
-                              "sdpa_rocm: dropout is not implemented; dropout_p must be 0, got ",
-                              call.dropout_p);
+  TORCH_CHECK(
+      call.dropout_p == 0 || is_given(call.dropout_seed),
+      "sdpa_rocm: dropout_p above 0 needs a dropout_seed, got None. The Python wrappers draw one.");
   if (!is_given(call.dropout_seed)) return;
   const at::Tensor& seed = *call.dropout_seed;
   check_same_device("dropout_seed", seed, call.query);
@@ -160,6 +160,8 @@ Problem validate(const Call& call) {
       .band = checked_band(call),
       .scale = call.scale.value_or(1 / std::sqrt(static_cast<double>(query[3]))),
       .softcap = call.softcap,
+      .dropout_p = call.dropout_p,
+      .dropout_seed = call.dropout_p > 0 ? *call.dropout_seed : at::Tensor(),
   };
 }
 

@@ -41,6 +41,14 @@ struct Band {
   bool bottom_right;
 };
 
+// The sequences of a packed batch lie end to end in its one element. The two tensors of lengths
+// then hold their `sequences + 1` rising int32 offsets, and the first and last sequence are
+// padding.
+struct Packing {
+  int64_t sequences;
+  int64_t claimed_longest_query;
+};
+
 // Absent tensors are undefined.
 struct Problem {
   const Gpu* gpu;  // null on the CPU
@@ -51,7 +59,12 @@ struct Problem {
   Band band;
   double scale;
   std::optional<double> softcap;
+  double dropout_p;
+  at::Tensor dropout_seed;
+  std::optional<Packing> packing;
 
+  int64_t sequences() const { return packing ? packing->sequences : batch; }
+  int64_t first_sequence() const { return packing ? 1 : 0; }  // the one that the caller calls 0
   std::array<at::Tensor*, 4> per_batch_tensors() {
     return {&key_lengths, &query_lengths, &key_starts, &diagonal_offsets};
   }

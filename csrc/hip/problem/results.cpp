@@ -36,17 +36,22 @@ void check_buffer(const char* name, const at::Tensor& buffer, at::IntArrayRef sh
 
 }  // namespace
 
-std::array<int64_t, 4> output_strides(const Problem& problem) {
-  const int64_t heads = std::max<int64_t>(problem.heads, 1);
-  const int64_t rows = std::max<int64_t>(problem.queries, 1);
-  const int64_t width = std::max<int64_t>(problem.value_dim, 1);
-  const bool is_bshd = problem.query.stride(1) < problem.query.stride(2);
+std::array<int64_t, 4> dense_strides(const Problem& problem, const at::Tensor& like,
+                                     int64_t columns) {
+  const int64_t heads = std::max<int64_t>(like.size(1), 1);
+  const int64_t rows = std::max<int64_t>(like.size(2), 1);
+  const int64_t width = std::max<int64_t>(columns, 1);
+  const bool is_bshd = problem.packing || like.stride(1) < like.stride(2);
   return {heads * rows * width, is_bshd ? width : rows * width, is_bshd ? heads * width : width, 1};
 }
 
+at::Tensor allocate_dense(const Problem& problem, const at::Tensor& like, int64_t columns) {
+  return at::empty_strided({like.size(0), like.size(1), like.size(2), columns},
+                           dense_strides(problem, like, columns), like.options());
+}
+
 at::Tensor allocate_output(const Problem& problem) {
-  return at::empty_strided({problem.batch, problem.heads, problem.queries, problem.value_dim},
-                           output_strides(problem), problem.query.options());
+  return allocate_dense(problem, problem.query, problem.value_dim);
 }
 
 Results allocate_results(const Problem& problem) {

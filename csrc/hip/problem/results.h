@@ -12,7 +12,11 @@ struct Results {
 
 Results allocate_results(const Problem& problem);
 at::Tensor allocate_output(const Problem& problem);
-std::array<int64_t, 4> output_strides(const Problem& problem);
+
+// For a dense tensor with the batch, heads and rows of `like`, and its order of the last two.
+std::array<int64_t, 4> dense_strides(const Problem& problem, const at::Tensor& like,
+                                     int64_t columns);
+at::Tensor allocate_dense(const Problem& problem, const at::Tensor& like, int64_t columns);
 
 void check_results(const Call& call, const Problem& problem, const Results& results);
 

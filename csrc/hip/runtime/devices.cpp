@@ -10,7 +10,7 @@
 namespace sdpa_rocm {
 namespace {
 
-thread_local const Gpu* stand_in = nullptr;
+thread_local StandIn stand_in;
 
 void* open_library(const char* name) {
   void* library = dlopen(name, RTLD_NOW);
@@ -43,18 +43,20 @@ const Gpu& open_once(const std::string& path, int index) {
 }  // namespace
 
 const Gpu* gpu_of(c10::Device device) {
-  if (device.is_cpu()) return stand_in;
+  if (device.is_cpu()) return stand_in.gpu;
   TORCH_CHECK(device.is_cuda(), "sdpa_rocm: tensors must be on the CPU or a GPU, got ", device);
   return &open_once({}, device.index());
 }
 
 void* current_stream(c10::Device device) {
-  if (device.is_cpu()) return nullptr;
+  if (device.is_cpu()) return reinterpret_cast<void*>(stand_in.stream);
   return c10::impl::getDeviceGuardImpl(device.type())->getStream(device).native_handle();
 }
 
 const Gpu& open_stand_in(const std::string& path, int index) { return open_once(path, index); }
 
-const Gpu* exchange_stand_in(const Gpu* gpu) { return std::exchange(stand_in, gpu); }
+StandIn current_stand_in() { return stand_in; }
+
+StandIn exchange_stand_in(StandIn other) { return std::exchange(stand_in, other); }
 
 }  // namespace sdpa_rocm

@@ -15,7 +15,13 @@ void* current_stream(c10::Device device);
 // A GPU of the library at `path`, which implements HIP's calls on CPU memory.
 const Gpu& open_stand_in(const std::string& path, int index);
 
-// While set, this thread's CPU tensors count as memory of `gpu`. Returns the previous one.
-const Gpu* exchange_stand_in(const Gpu* gpu);
+struct StandIn {
+  const Gpu* gpu = nullptr;
+  uintptr_t stream = 0;
+};
+
+// While it has a GPU, this thread's CPU tensors count as that one's memory.
+StandIn current_stand_in();
+StandIn exchange_stand_in(StandIn stand_in);
 
 }  // namespace sdpa_rocm

@@ -1,0 +1,90 @@
+// The generated backward kernels' arguments. None uses atomics, so the results repeat bit for bit.
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+
+#include "backends.h"
+#include "kernel_launch.h"
+
+namespace sdpa_rocm {
+namespace {
+
+std::string_view kind_for_keys(const Gradients& gradients) {
+  if (gradients.key.defined()) return gradients.value.defined() ? "backward_keys" : "backward_key";
+  return gradients.value.defined() ? "backward_value" : "";
+}
+
+void run_for_bias(const Problem& problem, const Plan& plan, const at::Tensor& gradient,
+                  KernelLaunch& launch) {
+  const auto size = [&](int dim) { return static_cast<int32_t>(gradient.size(dim)); };
+  // Its tiles are square.
+  const auto tiles_along = [&](int dim) {
+    return (gradient.size(dim) + plan.shape.tile_rows - 1) / plan.shape.tile_rows;
+  };
+  const int64_t tiles = gradient.size(0) * gradient.size(1) * tiles_along(2) * tiles_along(3);
+  launch.arguments.grad_bias = {launch.pointer("grad_bias", gradient, true), size(0), size(1),
+                                size(2), size(3)};
+  for (int64_t& first = launch.arguments.grad_bias.first_tile; first < tiles;
+       first += kWorkgroupsPerLaunch) {
+    launch.run(plan, std::min(kWorkgroupsPerLaunch, tiles - first));
+  }
+}
+
+}  // namespace
+
+KernelSpec backward_rows_spec(const KernelSpec& of) {
+  return {.head_dim = of.value_dim,
+          .value_dim = of.value_dim,
+          .dtype = of.dtype,
+          .scoring = of.scoring == "folded" ? "folded" : "scaled",
+          .kind = "backward_rows",
+          .packed = of.packed};
+}
+
+void run_generated(const Problem& problem, const Backward& backward, const Gradients& gradients) {
+  if (problem.value_dim == 0) {
+    // The logsumexp still has gradients. A column of zeros stands in for the values.
+    const auto zeros = [](const at::Tensor& like) {
+      return at::zeros({like.size(0), like.size(1), like.size(2), 1}, like.options());
+    };
+    Problem widened = problem;
+    widened.value = zeros(problem.value);
+    widened.value_dim = 1;
+    const at::Tensor output = zeros(problem.query);
+    return run_generated(widened,
+                         {{output, backward.saved.logsumexp}, output, backward.grad_logsumexp},
+                         {gradients.query, gradients.key, {}, gradients.bias});
+  }
+
+  const KernelSpec spec = kernel_spec(problem);
+  const auto plan_of = [&](std::string_view kind) {
+    KernelSpec wanted = spec;
+    wanted.kind = kind;
+    return kind.empty() ? nullptr : plan_for(*problem.gpu, wanted);
+  };
+  const auto for_rows = gradients.query.defined()
+                            ? plan_of("backward_query")
+                            : plan_for(*problem.gpu, backward_rows_spec(spec));
+  const auto for_keys = plan_of(kind_for_keys(gradients));
+  const auto for_bias = plan_of(gradients.bias.defined() ? "backward_bias" : "");
+
+  const auto options = backward.saved.logsumexp.options();
+  const at::Tensor shifts = at::empty(backward.saved.logsumexp.sizes(), options);
+  const at::Tensor deltas = at::empty(shifts.sizes(), options);
+  KernelLaunch launch(problem);
+  launch.add_inputs();
+  launch.add_backward(backward, shifts, deltas);
+  KernelArguments& arguments = launch.arguments;
+  // A gradient whose rows lie too far apart for the kernels is written elsewhere first.
+  const Gradients written{
+      writable(gradients.query), writable(gradients.key), writable(gradients.value), {}};
+  arguments.grad_query = launch.rows("grad_query", written.query, true);
+  arguments.grad_key = launch.rows("grad_key", written.key, true);
+  arguments.grad_value = launch.rows("grad_value", written.value, true);
+
+  launch.run_on_tiles(*for_rows);
+  if (for_keys) launch.run_on_tiles(*for_keys, /*of_keys=*/true);
+  if (for_bias) run_for_bias(problem, *for_bias, gradients.bias, launch);
+  copy_wanted(written, gradients);
+}
+
+}  // namespace sdpa_rocm

@@ -1,0 +1,30 @@
+// What the backward pass is given beyond the problem, and what it returns.
+#pragma once
+
+#include "results.h"
+
+namespace sdpa_rocm {
+
+struct Backward {
+  Results saved;
+  at::Tensor grad_output;
+  at::Tensor grad_logsumexp;  // undefined if the loss does not use it
+};
+
+// Each is undefined unless wanted. The bias's is contiguous, with the bias's own sizes in 4-D.
+struct Gradients {
+  at::Tensor query, key, value, bias;
+
+  std::array<at::Tensor, 4> all() const { return {query, key, value, bias}; }
+};
+
+// Throws unless the tensors fit the problem. An absent gradient of the output counts as zeros.
+Backward checked_backward(const Problem& problem, const Results& saved, const Results& grads);
+
+Gradients allocate_gradients(const Problem& problem, std::array<bool, 4> wanted,
+                             at::IntArrayRef bias_sizes);
+
+// Copies each defined gradient of `from` that is not already the one in `to`.
+void copy_wanted(const Gradients& from, const Gradients& to);
+
+}  // namespace sdpa_rocm

@@ -1,0 +1,21 @@
+"""The differentiable operators, for the registrations that treat them alike."""
+
+from typing import Any
+
+import torch
+
+from . import _extension  # noqa: F401  (defines the operators)
+
+BACKWARD_OF = {
+    torch.ops.sdpa_rocm.attention.default: torch.ops._sdpa_rocm.attention_backward.default,
+    torch.ops.sdpa_rocm.varlen_attention.default: (
+        torch.ops._sdpa_rocm.varlen_attention_backward.default
+    ),
+}
+DIFFERENTIABLE = ("query", "key", "value", "bias")  # in the order of `wanted` and the gradients
+
+
+def by_name(operator: Any, arguments: tuple[Any, ...], **keywords: Any) -> dict[str, Any]:
+    """All the arguments in order. PyTorch leaves out trailing ones that have their default."""
+    defaults = {parameter.name: parameter.default_value for parameter in operator._schema.arguments}
+    return defaults | dict(zip(defaults, arguments, strict=False)) | keywords

@@ -1,0 +1,127 @@
+"""The gradient of the bias: one workgroup sums all the scores that one tile of it is added to."""
+
+import triton
+import triton.language as tl
+
+from .arguments import (
+    Band,
+    Bias,
+    BiasGradient,
+    Dropout,
+    PerBatch,
+    Rows,
+    RowValues,
+    Scoring,
+    Shape,
+    symbol_of,
+)
+from .bounds import load_sequence
+from .dropout import dropout_of_head, through_dropout
+from .gradients import load_row_terms, recompute_weights
+from .mask import mask_scores, row_is_live
+from .scores import apply_bias, bias_of_head, scale_scores
+from .tiles import load_tile, matrix_of, zero_tile
+
+
+@triton.jit
+def _covered(
+    index: tl.tensor, size: tl.tensor, step: tl.tensor, extent: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The range of the scores that an index of the bias covers, in a dimension of this size."""
+    return index, tl.where(size == 1, extent, index + step)
+
+
+@triton.jit(repr=symbol_of)
+def backward_bias(
+    query: Rows,
+    key: Rows,
+    value: Rows,
+    grad_output: Rows,
+    shifts: RowValues,
+    deltas: RowValues,
+    key_lengths: PerBatch,
+    query_lengths: PerBatch,
+    key_starts: PerBatch,
+    diagonal_offsets: PerBatch,
+    band: Band,
+    scoring: Scoring,
+    shape: Shape,
+    bias: Bias,
+    grad_bias: BiasGradient,
+    dropout: Dropout,
+    C: tl.constexpr,
+) -> None:
+    index = grad_bias.first_tile + tl.program_id(0)
+    key_tiles = tl.cdiv(grad_bias.keys, C.tile_keys)
+    row_tiles = tl.cdiv(grad_bias.queries, C.tile_rows)
+    own_key = (index % key_tiles).to(tl.int32) * C.tile_keys
+    own_row = (index // key_tiles % row_tiles).to(tl.int32) * C.tile_rows
+    pair = index // key_tiles // row_tiles
+    first_batch, end_batch = _covered(pair // grad_bias.heads, grad_bias.batch, 1, shape.batch)
+    first_head, end_head = _covered(
+        (pair % grad_bias.heads).to(tl.int32), grad_bias.heads, 1, shape.heads
+    )
+    begin_row, end_row = _covered(own_row, grad_bias.queries, C.tile_rows, shape.queries)
+    begin_key, end_key = _covered(own_key, grad_bias.keys, C.tile_keys, shape.keys)
+
+    total = zero_tile(C.tile_rows, C.tile_keys)
+    for batch in range(first_batch, end_batch):
+        sequence = load_sequence(
+            key_lengths, query_lengths, key_starts, diagonal_offsets, band, shape, batch
+        )
+        for first_row in range(begin_row, tl.minimum(end_row, sequence.query_length), C.tile_rows):
+            rows = first_row + tl.arange(0, C.tile_rows)
+            live = row_is_live(rows, sequence.query_length)
+            lowest = tl.maximum(sequence.key_start, first_row + sequence.band_low)
+            highest = tl.minimum(sequence.key_length, first_row + C.tile_rows + sequence.band_high)
+            start = tl.maximum(begin_key, lowest // C.tile_keys * C.tile_keys)
+            stop = tl.where(lowest < highest, tl.minimum(end_key, highest), start)
+            for first_key in range(start, stop, C.tile_keys):
+                columns = first_key + tl.arange(0, C.tile_keys)
+                for head in range(first_head, end_head):
+                    key_head = head // shape.heads_per_key_head
+                    queries = matrix_of(query, batch, head, first_row, sequence.query_length)
+                    grads = matrix_of(grad_output, batch, head, first_row, sequence.query_length)
+                    keys = matrix_of(key, batch, key_head, first_key, highest)
+                    values = matrix_of(value, batch, key_head, first_key, highest)
+                    products = tl.dot(
+                        load_tile(queries, 0, C.tile_rows, C.head_dim, True),
+                        tl.trans(load_tile(keys, 0, C.tile_keys, C.head_dim, True)),
+                        input_precision="ieee",
+                    )
+                    weight_grads = tl.dot(
+                        load_tile(grads, 0, C.tile_rows, C.value_dim, True),
+                        tl.trans(load_tile(values, 0, C.tile_keys, C.value_dim, True)),
+                        input_precision="ieee",
+                    )
+                    # Both kinds of terms have one layout.
+                    offset = batch * shifts.batch_stride + head * shifts.head_stride
+                    terms = load_row_terms(
+                        shifts.data + offset,
+                        deltas.data + offset,
+                        rows,
+                        sequence.query_length,
+                        True,
+                    )
+                    scores = scale_scores(products, scoring, C)
+                    scores = apply_bias(
+                        scores, bias_of_head(bias, batch, head), rows, live, first_key, highest, C
+                    )
+                    scores = tl.where(
+                        live[:, None], mask_scores(scores, sequence, rows, first_key), float("-inf")
+                    )
+                    weights = recompute_weights(scores, terms.shift[:, None], scoring, C)
+                    head_dropout = dropout_of_head(dropout, batch, head, C)
+                    weight_grads = through_dropout(
+                        weight_grads, head_dropout, rows[:, None], columns[None, :], C
+                    )
+                    score_grads = weights * (weight_grads - terms.delta[:, None])
+                    total += tl.where(scores == float("-inf"), 0.0, score_grads)
+
+    total = tl.where(grad_bias.queries == 1, tl.sum(total, 0)[None, :], total)
+    total = tl.where(grad_bias.keys == 1, tl.sum(total, 1)[:, None], total)
+    own_rows = own_row + tl.arange(0, C.tile_rows)[:, None]
+    own_keys = own_key + tl.arange(0, C.tile_keys)[None, :]
+    addresses = grad_bias.data + (pair * grad_bias.queries + own_rows) * grad_bias.keys + own_keys
+    inside = (own_rows < grad_bias.queries) & (own_keys < grad_bias.keys)
+    tl.store(addresses, total.to(grad_bias.data.dtype.element_ty), inside)

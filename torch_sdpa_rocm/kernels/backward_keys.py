@@ -1,0 +1,187 @@
+"""The gradients of K and V: one workgroup takes one tile of keys over all rows that see them.
+
+It works on the transposed scores, so `C.tile_rows` counts keys and `C.tile_keys` counts rows. The
+query heads that share the keys are summed here, in a fixed order.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .arguments import (
+    Band,
+    Bias,
+    Dropout,
+    PerBatch,
+    Rows,
+    RowValues,
+    Scoring,
+    Shape,
+    Slice,
+    symbol_of,
+)
+from .bounds import KeySpan, Sequence, key_span, loop_limits, tile_start, transposed
+from .dropout import HeadDropout, dropout_of_head, through_dropout
+from .gradients import load_row_terms, recompute_weights, through_soft_cap
+from .mask import key_is_kept, mask_edge_scores
+from .schedule import find_place, key_rows, query_rows, values_of_head
+from .scores import apply_transposed_bias, bias_of_head, scale_scores
+from .tiles import Stream, load_tile, open_stream, read_stream, store_tile, zero_tile
+
+
+class KeyTile(NamedTuple):
+    """What stays the same over the heads and the tiles of rows."""
+
+    key_tile: tl.tensor
+    value_tile: tl.tensor
+    indices: tl.tensor
+    kept: tl.tensor
+    sequence: Sequence  # transposed
+    span: KeySpan  # of rows
+    scoring: Scoring
+
+
+class Head(NamedTuple):
+    shifts: tl.tensor
+    deltas: tl.tensor
+    bias: Bias
+    dropout: HeadDropout
+
+
+@triton.jit
+def _visit_rows(
+    key_total: tl.tensor,
+    value_total: tl.tensor,
+    tile: KeyTile,
+    head: Head,
+    queries: Stream,
+    grads: Stream,
+    WHICH: tl.constexpr,
+    C: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    span = tile.span
+    begin, end = loop_limits(span, WHICH)
+    for step in range(begin, end, C.tile_keys):
+        first_row = tile_start(span, step, WHICH)
+        rows = first_row + tl.arange(0, C.tile_keys)
+        query_tile = read_stream(
+            queries, first_row - span.begin, C.head_dim, C, WHICH != "interior"
+        )
+        grad_tile = read_stream(grads, first_row - span.begin, C.value_dim, C, WHICH != "interior")
+        terms = load_row_terms(head.shifts, head.deltas, rows, span.end, WHICH != "interior")
+        if C.bias_layout != "none":
+            # A bias can leave a row of the span without keys, and a zero weight stops no NaN.
+            has_keys = (terms.shift != float("inf"))[:, None]
+            query_tile = tl.where(has_keys, query_tile, tl.zeros_like(query_tile))
+            grad_tile = tl.where(has_keys, grad_tile, tl.zeros_like(grad_tile))
+        products = tl.dot(tile.key_tile, tl.trans(query_tile), input_precision="ieee")
+        if C.kind != "backward_value":
+            weight_grads = tl.dot(tile.value_tile, tl.trans(grad_tile), input_precision="ieee")
+
+        capped = scale_scores(products, tile.scoring, C)
+        scores = capped
+        if C.bias_layout != "none":
+            scores = apply_transposed_bias(
+                scores, head.bias, tile.indices, tile.kept, rows, span.end, C
+            )
+        scores = mask_edge_scores(scores, tile.sequence, span, tile.indices, first_row, WHICH)
+        weights = recompute_weights(scores, terms.shift[None, :], tile.scoring, C)
+        if C.kind != "backward_key":
+            used = through_dropout(weights, head.dropout, rows[None, :], tile.indices[:, None], C)
+            value_total = tl.dot(
+                used.to(grad_tile.dtype), grad_tile, value_total, input_precision="ieee"
+            )
+        if C.kind != "backward_value":
+            weight_grads = through_dropout(
+                weight_grads, head.dropout, rows[None, :], tile.indices[:, None], C
+            )
+            score_grads = weights * (weight_grads - terms.delta[None, :])
+            score_grads = through_soft_cap(score_grads, capped, tile.scoring, C)
+            key_total = tl.dot(
+                score_grads.to(query_tile.dtype), query_tile, key_total, input_precision="ieee"
+            )
+    return key_total, value_total
+
+
+@triton.jit(repr=symbol_of)
+def backward_keys(
+    query: Rows,
+    key: Rows,
+    value: Rows,
+    grad_output: Rows,
+    grad_key: Rows,
+    grad_value: Rows,
+    shifts: RowValues,
+    deltas: RowValues,
+    key_lengths: PerBatch,
+    query_lengths: PerBatch,
+    key_starts: PerBatch,
+    diagonal_offsets: PerBatch,
+    band: Band,
+    scoring: Scoring,
+    shape: Shape,
+    work: Slice,
+    bias: Bias,
+    dropout: Dropout,
+    C: tl.constexpr,
+) -> None:
+    """As "backward_key" or "backward_value" it computes only that gradient."""
+    place = find_place(
+        key_lengths, query_lengths, key_starts, diagonal_offsets, band, shape, work, True, C
+    )
+    sequence, key_head, first_key = place.sequence, place.head, place.first
+    first_kept = tl.maximum(first_key, sequence.key_start)
+    span = key_span(
+        transposed(sequence), first_kept, first_key + C.tile_rows - first_kept, C.tile_keys, 1
+    )
+    indices = first_key + tl.arange(0, C.tile_rows)
+    kept = key_is_kept(indices, sequence.key_start, sequence.key_length)
+    key_total = zero_tile(C.tile_rows, C.head_dim)
+    value_total = zero_tile(C.tile_rows, C.value_dim)
+
+    if span.begin != span.end:
+        keys = key_rows(key, place, key_head, first_key, sequence.key_length)
+        values = key_rows(value, place, key_head, first_key, sequence.key_length)
+        tile = KeyTile(
+            load_tile(keys, 0, C.tile_rows, C.head_dim, True),
+            load_tile(values, 0, C.tile_rows, C.value_dim, True),
+            indices,
+            kept,
+            transposed(sequence),
+            span,
+            scoring,
+        )
+        first_head = key_head * shape.heads_per_key_head
+        for number in range(first_head, first_head + shape.heads_per_key_head):
+            head = Head(
+                values_of_head(shifts, place, number),
+                values_of_head(deltas, place, number),
+                bias_of_head(bias, place.batch, number),
+                dropout_of_head(dropout, place.number, number, C),
+            )
+            queries = open_stream(
+                query_rows(query, place, number, span.begin, span.end), C.head_dim, C
+            )
+            grads = open_stream(
+                query_rows(grad_output, place, number, span.begin, span.end), C.value_dim, C
+            )
+            if C.loops == 1:
+                key_total, value_total = _visit_rows(
+                    key_total, value_total, tile, head, queries, grads, "all", C
+                )
+            else:
+                key_total, value_total = _visit_rows(
+                    key_total, value_total, tile, head, queries, grads, "interior", C
+                )
+                key_total, value_total = _visit_rows(
+                    key_total, value_total, tile, head, queries, grads, "edge", C
+                )
+
+    # Keys do not mix, so whatever a padded key holds stays in its row until here.
+    if C.kind != "backward_value":
+        key_grads = key_rows(grad_key, place, key_head, first_key, place.keys)
+        store_tile(key_grads, tl.where(kept[:, None], key_total * scoring.scale, 0.0), C.head_dim)
+    if C.kind != "backward_key":
+        value_grads = key_rows(grad_value, place, key_head, first_key, place.keys)
+        store_tile(value_grads, tl.where(kept[:, None], value_total, 0.0), C.value_dim)
