@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from support.checks import assert_same, random_inputs
 from support.processes import ROOT, run
-from torch_sdpa_rocm import attention, use_backend, varlen_attention
+from torch_sdpa_rocm import attention, scaled_dot_product_attention, use_backend, varlen_attention
 from torch_sdpa_rocm._schemas import BACKWARD_OF
 from torch_sdpa_rocm.testing import emulate
 
@@ -136,6 +136,38 @@ def test_transforms_of_packed_calls_and_of_dropout():
             lambda x: attention(x, x, x, dropout_p=0.5)[0], randomness=randomness
         )
         assert torch.equal(*dropped(same)) == (randomness == "same")
+
+
+def test_transforms_of_the_drop_in():
+    def per_sample(function):
+        return torch.func.vmap(
+            torch.func.grad(lambda x: function(x, x, x, is_causal=True).square().sum())
+        )
+
+    samples = torch.randn(3, 2, 5, 8)
+    stock = torch.nn.functional.scaled_dot_product_attention
+    torch.testing.assert_close(
+        per_sample(scaled_dot_product_attention)(samples), per_sample(stock)(samples)
+    )
+    with pytest.raises(RuntimeError, match="mapped dimension of at least 1"):
+        per_sample(scaled_dot_product_attention)(samples[:0])
+
+
+def test_grad_under_autocast():
+    inputs, bias = leaves(dtype=torch.float32), torch.randn(16).half()
+    with torch.autocast("cpu"):
+        found = torch.func.grad(loss, (0, 1, 2))(*inputs, None, bias)
+        assert_same(found, torch.autograd.grad(loss(*inputs, None, bias), inputs))
+
+
+def test_vjp_runs_where_its_forward_ran():
+    with emulate("gfx950") as chip:
+        _, on_the_chip = torch.func.vjp(loss, *random_inputs())
+        with use_backend("reference"):
+            _, forced = torch.func.vjp(loss, *random_inputs())
+    for pull_back in (on_the_chip, forced):
+        pull_back(torch.tensor(1.0))
+    assert chip.launches[1:] == ["backward_query_bf16_d64", "backward_keys_bf16_d64"]
 
 
 def test_double_backward_raises():

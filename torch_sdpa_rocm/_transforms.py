@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._extension import native
 from ._schemas import BACKWARD_OF, DIFFERENTIABLE, by_name
 
 Batched = tuple[tuple[Tensor, ...], tuple[int, ...]]
@@ -19,6 +20,8 @@ def _can_fold(named: dict[str, Any]) -> bool:
 
 def _vmap(operator: Any, info: Any, in_dims: Sequence[int | None], *arguments: Any) -> Batched:
     count = info.batch_size
+    if count == 0:
+        raise RuntimeError("sdpa_rocm: vmap needs a mapped dimension of at least 1, got 0")
 
     def mapped_first(argument: Any, dim: int | None) -> Any:
         if not isinstance(argument, Tensor):
@@ -38,6 +41,11 @@ def _vmap(operator: Any, info: Any, in_dims: Sequence[int | None], *arguments: A
     return tuple(results), (0,) * len(results)
 
 
+def _exchange_choices(stand_in: Any, backend: str | None) -> tuple[Any, str | None]:
+    """What `testing.emulate` and `use_backend` have set on this thread."""
+    return native.exchange_stand_in(*stand_in), native.exchange_forced_backend(backend)
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(operator: Any, *arguments: Any) -> Any:
@@ -51,6 +59,8 @@ class _Attention(torch.autograd.Function):
         ctx.named, ctx.tensor_names = named | dict.fromkeys(tensors), list(tensors)
         ctx.save_for_backward(*output, *tensors.values())
         ctx.set_materialize_grads(False)
+        ctx.choices = _exchange_choices((None, 0), None)
+        _exchange_choices(*ctx.choices)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -58,7 +68,11 @@ class _Attention(torch.autograd.Function):
         named = ctx.named | dict(zip(ctx.tensor_names, tensors, strict=True))
         needs = dict(zip(named, ctx.needs_input_grad[1:], strict=True))
         wanted = [needs.get(name, False) for name in DIFFERENTIABLE]
-        computed = BACKWARD_OF[ctx.operator](*grads, output, logsumexp, wanted, *named.values())
+        outer = _exchange_choices(*ctx.choices)
+        try:
+            computed = BACKWARD_OF[ctx.operator](*grads, output, logsumexp, wanted, *named.values())
+        finally:
+            _exchange_choices(*outer)
         gradients = dict(zip(DIFFERENTIABLE, computed, strict=True))
         return None, *(gradients[name] if needs[name] else None for name in named)
 
@@ -71,11 +85,29 @@ class _Attention(torch.autograd.Function):
         return _vmap(operator, info, in_dims[1:], *arguments)
 
 
+def _autocast(named: dict[str, Any]) -> dict[str, Any]:
+    """As operators/autocast.cpp, which would run only after the inputs had been saved uncast."""
+    device = named["query"].device.type
+    if not torch.amp.is_autocast_available(device) or not torch.is_autocast_enabled(device):
+        return named
+    halves = torch.float16, torch.bfloat16
+    for name in ("query", "key", "value"):
+        if named[name].dtype in (*halves, torch.float32):
+            named[name] = named[name].to(torch.get_autocast_dtype(device))
+    bias = named.get("bias")
+    if bias is not None and bias.dtype in halves and bias.dtype != named["query"].dtype:
+        named["bias"] = bias.float()
+    return named
+
+
 def _under_transform(operator: Any, *arguments: Any) -> Any:
-    return _Attention.apply(operator, *by_name(operator, arguments).values())
+    return _Attention.apply(operator, *_autocast(by_name(operator, arguments)).values())
 
 
 _library = torch.library.Library("sdpa_rocm", "IMPL")
 for _forward, _backward in BACKWARD_OF.items():
     _library.impl(_forward, partial(_under_transform, _forward), "FuncTorchDynamicLayerFrontMode")
     torch.library.register_vmap(_backward, partial(_vmap, _backward))
+# Decomposed up here, its call of `attention` comes through the kernel above.
+_composite = torch.ops.sdpa_rocm.scaled_dot_product_attention.default
+_library.impl(_composite, _composite.decompose, "FuncTorchDynamicLayerFrontMode")
