@@ -182,6 +182,8 @@ void add_scalar(Table& table) {
   add_integer_comparisons<i32, i32>(table, "s_cmp_", "i32");
   add_integer_comparisons<u32, u16>(table, "s_cmpk_", "u32");
   add_integer_comparisons<i32, i16>(table, "s_cmpk_", "i32");
+  table.add("s_cmp_eq_u64", scalar([](u64 a, u64 b) { return a == b; }));
+  table.add("s_cmp_lg_u64", scalar([](u64 a, u64 b) { return a != b; }));
   add_integers(table);
   add_floats(table);
 }
