@@ -118,7 +118,7 @@ class BiasGradient(NamedTuple):
     heads: Int32
     queries: Int32
     keys: Int32
-    first_tile: Int64  # of this launch
+    first_tile: Int32  # of this launch
 
 
 @dataclass(frozen=True)

@@ -54,13 +54,13 @@ def backward_bias(
     index = grad_bias.first_tile + tl.program_id(0)
     key_tiles = tl.cdiv(grad_bias.keys, C.tile_keys)
     row_tiles = tl.cdiv(grad_bias.queries, C.tile_rows)
-    own_key = (index % key_tiles).to(tl.int32) * C.tile_keys
-    own_row = (index // key_tiles % row_tiles).to(tl.int32) * C.tile_rows
+    own_key = index % key_tiles * C.tile_keys
+    own_row = index // key_tiles % row_tiles * C.tile_rows
     pair = index // key_tiles // row_tiles
-    first_batch, end_batch = _covered(pair // grad_bias.heads, grad_bias.batch, 1, shape.batch)
-    first_head, end_head = _covered(
-        (pair % grad_bias.heads).to(tl.int32), grad_bias.heads, 1, shape.heads
+    first_batch, end_batch = _covered(
+        (pair // grad_bias.heads).to(tl.int64), grad_bias.batch, 1, shape.batch
     )
+    first_head, end_head = _covered(pair % grad_bias.heads, grad_bias.heads, 1, shape.heads)
     begin_row, end_row = _covered(own_row, grad_bias.queries, C.tile_rows, shape.queries)
     begin_key, end_key = _covered(own_key, grad_bias.keys, C.tile_keys, shape.keys)
 
@@ -122,6 +122,7 @@ def backward_bias(
     total = tl.where(grad_bias.keys == 1, tl.sum(total, 1)[:, None], total)
     own_rows = own_row + tl.arange(0, C.tile_rows)[:, None]
     own_keys = own_key + tl.arange(0, C.tile_keys)[None, :]
-    addresses = grad_bias.data + (pair * grad_bias.queries + own_rows) * grad_bias.keys + own_keys
+    row_numbers = pair.to(tl.int64) * grad_bias.queries + own_rows
+    addresses = grad_bias.data + row_numbers * grad_bias.keys + own_keys
     inside = (own_rows < grad_bias.queries) & (own_keys < grad_bias.keys)
     tl.store(addresses, total.to(grad_bias.data.dtype.element_ty), inside)

@@ -21,9 +21,12 @@ void run_for_bias(const Problem& problem, const Plan& plan, const at::Tensor& gr
     return (gradient.size(dim) + plan.shape.tile_rows - 1) / plan.shape.tile_rows;
   };
   const int64_t tiles = gradient.size(0) * gradient.size(1) * tiles_along(2) * tiles_along(3);
+  TORCH_CHECK(tiles <= std::numeric_limits<int32_t>::max() - kWorkgroupsPerLaunch,
+              "sdpa_rocm: a bias of shape ", gradient.sizes(),
+              " is too large for its gradient on a GPU");
   launch.arguments.grad_bias = {launch.pointer("grad_bias", gradient, true), size(0), size(1),
                                 size(2), size(3)};
-  for (int64_t& first = launch.arguments.grad_bias.first_tile; first < tiles;
+  for (int32_t& first = launch.arguments.grad_bias.first_tile; first < tiles;
        first += kWorkgroupsPerLaunch) {
     launch.run(plan, std::min(kWorkgroupsPerLaunch, tiles - first));
   }

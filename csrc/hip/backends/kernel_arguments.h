@@ -52,7 +52,7 @@ struct KernelArguments {
   struct BiasGradient {
     void* data;
     int32_t batch, heads, queries, keys;
-    int64_t first_tile;
+    int32_t first_tile;
   };
   struct Dropout {
     const void* seed;
