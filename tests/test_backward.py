@@ -94,6 +94,7 @@ def test_grouped_heads(backend, heads, key_heads):
         (torch.bfloat16, 20, 3),
         (torch.bfloat16, 192, 128),
         (torch.float32, 32, 32),
+        (torch.float32, 72, 32),
     ],
     ids=str,
 )

@@ -97,6 +97,7 @@ void add_matrix(Table& table) {
   add_16_bit<BFloat16>(table, "bf16");
   add_16_bit<Half>(table, "f16");
   table.add("v_mfma_f32_32x32x2_f32", mfma<float, 32, 2>());
+  table.add("v_mfma_f32_16x16x4_f32", mfma<float, 16, 4>());
   // This one runs on the vector unit itself, so nothing executes beside it.
   table.add("v_wmma_f32_16x16x4_f32", wmma<float, 4>({.before_wmma = 1, .before_vector = 0}));
 }
