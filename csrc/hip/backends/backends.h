@@ -17,7 +17,4 @@ void run_cpu(const Problem& problem, const Backward& backward, const Gradients& 
 void run_reference(const Problem& problem, const Backward& backward, const Gradients& gradients);
 void run_generated(const Problem& problem, const Backward& backward, const Gradients& gradients);
 
-// The kernel that writes the row terms which the kernels of `of` read.
-KernelSpec backward_rows_spec(const KernelSpec& of);
-
 }  // namespace sdpa_rocm

@@ -32,8 +32,7 @@ void run_for_bias(const Problem& problem, const Plan& plan, const at::Tensor& gr
   }
 }
 
-}  // namespace
-
+// The kernel that writes the row terms which the kernels of `of` read.
 KernelSpec backward_rows_spec(const KernelSpec& of) {
   return {.head_dim = of.value_dim,
           .value_dim = of.value_dim,
@@ -42,6 +41,8 @@ KernelSpec backward_rows_spec(const KernelSpec& of) {
           .kind = "backward_rows",
           .packed = of.packed};
 }
+
+}  // namespace
 
 void run_generated(const Problem& problem, const Backward& backward, const Gradients& gradients) {
   if (problem.value_dim == 0) {

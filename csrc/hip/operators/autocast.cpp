@@ -2,10 +2,10 @@
 #include <ATen/autocast_mode.h>
 #include <torch/library.h>
 
+#include "signatures.h"
+
 namespace sdpa_rocm {
 namespace {
-
-constexpr size_t kBiasIndex = 7;  // In `varlen_attention` that is no tensor.
 
 // Converts only the stored elements, so that a broadcast tensor is not expanded in memory.
 at::Tensor convert(const at::Tensor& tensor, at::ScalarType type) {

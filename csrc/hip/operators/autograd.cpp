@@ -10,6 +10,7 @@
 
 #include "runtime/devices.h"
 #include "selection.h"
+#include "signatures.h"
 
 namespace sdpa_rocm {
 namespace {
@@ -17,8 +18,6 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 using torch::jit::Stack;
-
-constexpr size_t kBiasIndex = 7;  // In `varlen_attention` that is no tensor.
 
 void redispatch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;

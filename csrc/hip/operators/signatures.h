@@ -5,6 +5,8 @@
 
 namespace sdpa_rocm {
 
+inline constexpr size_t kBiasIndex = 7;  // In `varlen_attention` that is no tensor.
+
 using Required = const at::Tensor&;
 using Optional = const OptionalTensor&;
 

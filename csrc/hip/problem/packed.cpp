@@ -64,7 +64,7 @@ Problem validate(const PackedCall& call) {
   problem.query_lengths = partition(call.cu_seqlens_q, problem.queries, device);
   problem.key_lengths =
       are_alike ? problem.query_lengths : partition(call.cu_seqlens_k, problem.keys, device);
-  problem.packing = Packing{call.cu_seqlens_q.numel() + 1, call.max_seqlen_q};
+  problem.packing = Packing{call.cu_seqlens_q.numel() + 1};
   return problem;
 }
 

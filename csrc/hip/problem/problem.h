@@ -46,7 +46,6 @@ struct Band {
 // padding.
 struct Packing {
   int64_t sequences;
-  int64_t claimed_longest_query;
 };
 
 // Absent tensors are undefined.
