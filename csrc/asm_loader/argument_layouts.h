@@ -1,4 +1,4 @@
-// The argument buffers of AITER's forward kernels. Strides are in bytes.
+// The argument buffers of AITER's kernels. Strides are in bytes.
 #pragma once
 
 #include <cstddef>
@@ -6,7 +6,7 @@
 
 namespace sdpa_rocm {
 
-// On gfx942 and gfx950 each field has 16 bytes to itself.
+// Except in gfx1250's forward kernels, each field has 16 bytes to itself.
 template <typename T>
 struct alignas(16) Slot {
   Slot(T value = {}) : value(value) {}
@@ -71,5 +71,32 @@ static_assert(offsetof(Gfx1250ForwardArguments, keys) == 0x58);
 static_assert(offsetof(Gfx1250ForwardArguments, output_row) == 0x6c);
 static_assert(offsetof(Gfx1250ForwardArguments, logsumexp_head) == 0x78);
 static_assert(offsetof(Gfx1250ForwardArguments, sinks) == 0x7c);
+
+struct BackwardArguments {
+  using Pointer = Slot<const void*>;
+  using Number = Slot<uint32_t>;
+
+  Pointer accumulator, grad_key, grad_value, query, key, value, grad_output, shifts, deltas;
+  Slot<float> scale, log2_e;
+  Number queries, key_tile, query_head, query_batch, query_row;
+  Number heads_per_key_head, key_head, key_batch, key_row, grad_key_row;
+  Number keys, head_dim, value_dim, heads;
+  Number value_head, value_batch, value_row;
+  Number grad_output_head, grad_output_batch, grad_output_row;
+  Number grad_key_head, grad_key_batch;
+  Number grad_value_head, grad_value_batch, grad_value_row;
+  Number terms_head;
+  Pointer query_sums, key_sums, query_starts, key_starts;
+  Number most_queries;
+  Number window[2];  // for files that we do not use
+};
+
+static_assert(sizeof(BackwardArguments) == 704);
+static_assert(offsetof(BackwardArguments, scale) == 0x090);
+static_assert(offsetof(BackwardArguments, heads_per_key_head) == 0x100);
+static_assert(offsetof(BackwardArguments, keys) == 0x150);
+static_assert(offsetof(BackwardArguments, grad_output_head) == 0x1c0);
+static_assert(offsetof(BackwardArguments, terms_head) == 0x240);
+static_assert(offsetof(BackwardArguments, most_queries) == 0x290);
 
 }  // namespace sdpa_rocm

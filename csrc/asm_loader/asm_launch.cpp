@@ -1,5 +1,7 @@
 #include "asm_launch.h"
 
+#include <numbers>
+
 #include "argument_layouts.h"
 
 namespace sdpa_rocm {
@@ -97,6 +99,63 @@ void launch_asm(const Gpu& gpu, const AsmFile& file, const AsmPlan& plan, const 
   arguments.query_starts = call.groups.query_starts;
   arguments.key_starts = call.groups.key_starts;
   launch(arguments);
+}
+
+void launch_asm(const Gpu& gpu, const AsmFile& file, const AsmPlan& plan,
+                const AsmBackwardCall& call, void* stream, std::span<const LaunchTensor> tensors) {
+  const AsmKernel& kernel = file.kernel;
+  BackwardArguments arguments{
+      .accumulator = call.accumulator,
+      .grad_key = call.grad_key.data,
+      .grad_value = call.grad_value.data,
+      .query = call.query.data,
+      .key = call.key.data,
+      .value = call.value.data,
+      .grad_output = call.grad_output.data,
+      .shifts = call.shifts,
+      .deltas = call.deltas,
+      .scale = call.scale,
+      .log2_e = std::numbers::log2e_v<float>,
+      .queries = call.queries,
+      .key_tile = call.key.row * kernel.tile_rows,
+      .query_head = call.query.head,
+      .query_batch = call.query.batch,
+      .query_row = call.query.row,
+      .heads_per_key_head = call.heads_per_key_head,
+      .key_head = call.key.head,
+      .key_batch = call.key.batch,
+      .key_row = call.key.row,
+      .grad_key_row = call.grad_key.row,
+      .keys = call.keys,
+      .head_dim = kernel.head_dim,
+      .value_dim = kernel.value_dim,
+      .heads = call.heads,
+      .value_head = call.value.head,
+      .value_batch = call.value.batch,
+      .value_row = call.value.row,
+      .grad_output_head = call.grad_output.head,
+      .grad_output_batch = call.grad_output.batch,
+      .grad_output_row = call.grad_output.row,
+      .grad_key_head = call.grad_key.head,
+      .grad_key_batch = call.grad_key.batch,
+      .grad_value_head = call.grad_value.head,
+      .grad_value_batch = call.grad_value.batch,
+      .grad_value_row = call.grad_value.row,
+      .terms_head = call.terms_head,
+      .query_sums = call.groups.query_sums,
+      .key_sums = call.groups.key_sums,
+      .query_starts = call.groups.query_starts,
+      .key_starts = call.groups.key_starts,
+      .most_queries = call.queries,
+  };
+  // A causal workgroup takes a tile of keys from each end.
+  const uint32_t keys = kernel.tile_rows * (kernel.is_causal ? 2 : 1);
+  gpu.launch({.function = plan.function,
+              .grid = {(call.keys + keys - 1) / keys, call.heads, call.batch},
+              .threads = kernel.threads,
+              .stream = stream,
+              .argument_buffer = std::as_writable_bytes(std::span(&arguments, 1)),
+              .tensors = tensors});
 }
 
 }  // namespace sdpa_rocm

@@ -1,4 +1,4 @@
-// One launch of an AITER forward kernel. The caller keeps every value within the kernels' limits.
+// One launch of an AITER kernel. The caller keeps every value within the kernels' limits.
 #pragma once
 
 #include "library.h"
@@ -26,11 +26,24 @@ struct AsmCall {
   const void* sinks;  // fp32 [heads], where takes_sinks()
 };
 
+// The accumulator of dQ is fp32, and laid out like the row terms with a row in place of each.
+struct AsmBackwardCall {
+  AsmRows query, key, value, grad_output;
+  AsmRows grad_key, grad_value;  // for each head of the query
+  const void *shifts, *deltas, *accumulator;
+  uint32_t terms_head;
+  uint32_t batch, heads, heads_per_key_head, queries, keys;
+  float scale;
+  AsmGroups groups;
+};
+
 inline bool takes_sinks(const AsmKernel& kernel) {
   return kernel.is_gfx1250() && kernel.head_dim == 64;
 }
 
 void launch_asm(const Gpu& gpu, const AsmFile& file, const AsmPlan& plan, const AsmCall& call,
                 void* stream, std::span<const LaunchTensor> tensors);
+void launch_asm(const Gpu& gpu, const AsmFile& file, const AsmPlan& plan,
+                const AsmBackwardCall& call, void* stream, std::span<const LaunchTensor> tensors);
 
 }  // namespace sdpa_rocm

@@ -15,7 +15,17 @@ struct Family {
   std::string folder, stem, causal, rounding;
 };
 
-std::vector<AsmKernel> list_kernels() {
+AsmKernel described(const AsmKind& kind, const std::string& folder, const std::string& stem,
+                    const std::string& function, uint32_t tile_rows, uint32_t threads) {
+  return {kind,
+          folder + "/" + stem + ".co",
+          "aiter::" + function,
+          "_ZN5aiter" + std::to_string(function.size()) + function + "E",
+          tile_rows,
+          threads};
+}
+
+void add_forward_kernels(std::vector<AsmKernel>& kernels) {
   // clang-format off
   const Family families[] = {
       {"gfx942",  false, 128, 128, 256, 512, "fmha_v3_fwd/MI300", "fwd_hd128_bf16",       "_causal", "_rtne"},
@@ -28,24 +38,64 @@ std::vector<AsmKernel> list_kernels() {
       {"gfx1250", false,  64,  64, 128, 128, "fmha_fwd_bf16", "fmha_bf16_pertokenBf16_hd64_128x256",  "_mask", ""},
   };
   // clang-format on
-  std::vector<AsmKernel> kernels;
   for (const Family& family : families) {
     const bool is_gfx9 = family.architecture != "gfx1250";
     for (int is_grouped = 0; is_grouped <= is_gfx9; ++is_grouped) {
       for (const bool is_causal : {false, true}) {
         const std::string stem = family.stem + (is_causal ? family.causal : "") + family.rounding +
                                  (is_grouped ? "_group" : "");
-        const std::string function = (is_gfx9 ? "fmha_" : "") + stem;
-        kernels.push_back({{family.architecture, family.is_mi308, family.head_dim, family.value_dim,
-                            is_causal, is_grouped == 1},
-                           family.folder + "/" + stem + ".co",
-                           "aiter::" + function,
-                           "_ZN5aiter" + std::to_string(function.size()) + function + "E",
-                           family.tile_rows,
-                           family.threads});
+        const AsmKind kind{family.architecture, family.is_mi308, family.head_dim,
+                           family.value_dim,    is_causal,       is_grouped == 1};
+        kernels.push_back(described(kind, family.folder, stem, (is_gfx9 ? "fmha_" : "") + stem,
+                                    family.tile_rows, family.threads));
       }
     }
   }
+}
+
+// A file is called bwd_hd128_<dtype><mask>_a32_<suffix>[_group].co.
+struct BackwardFamily {
+  std::string_view architecture;
+  std::string dtype, suffix;
+  uint32_t tile_keys, threads;
+};
+
+void add_backward_kernels(std::vector<AsmKernel>& kernels) {
+  // clang-format off
+  const BackwardFamily families[] = {
+      {"gfx942",  "bf16", "rtne_psskddv", 192, 256},
+      {"gfx942",  "fp16", "psskddv",      192, 256},
+      {"gfx950",  "bf16", "psskddv",      256, 256},
+      {"gfx950",  "fp16", "psskddv",      256, 256},
+      {"gfx1250", "bf16", "pssk",         128, 128},
+  };
+  // clang-format on
+  for (const BackwardFamily& family : families) {
+    const bool is_gfx9 = family.architecture != "gfx1250";
+    for (int is_grouped = 0; is_grouped <= is_gfx9; ++is_grouped) {
+      for (const std::string mask : {"", "_causal_br", "_causal"}) {
+        const AsmKind kind{.architecture = family.architecture,
+                           .head_dim = 128,
+                           .value_dim = 128,
+                           .is_causal = !mask.empty(),
+                           .is_grouped = is_grouped == 1,
+                           .is_backward = true,
+                           .is_fp16 = family.dtype == "fp16",
+                           .is_top_left = mask == "_causal"};
+        if (kind.is_top_left && !is_gfx9) continue;
+        const std::string stem = "bwd_hd128_" + family.dtype + mask + "_a32_" + family.suffix +
+                                 (is_grouped ? "_group" : "");
+        kernels.push_back(
+            described(kind, "fmha_v3_bwd", stem, "fmha_" + stem, family.tile_keys, family.threads));
+      }
+    }
+  }
+}
+
+std::vector<AsmKernel> list_kernels() {
+  std::vector<AsmKernel> kernels;
+  add_forward_kernels(kernels);
+  add_backward_kernels(kernels);
   return kernels;
 }
 

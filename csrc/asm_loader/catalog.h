@@ -8,14 +8,17 @@
 
 namespace sdpa_rocm {
 
-// What a kernel computes, always in bf16. Causal means aligned to the bottom right.
+// What a kernel computes. Unless it says otherwise: forward, in bf16, aligned to the bottom right.
 struct AsmKind {
   std::string_view architecture;
-  bool is_mi308;  // It has files of its own, which differ only in speed.
+  bool is_mi308;  // It has forward files of its own, which differ only in speed.
   int64_t head_dim;
   int64_t value_dim;
   bool is_causal;
   bool is_grouped;  // It reads each element's lengths and first rows from device memory.
+  bool is_backward = false;
+  bool is_fp16 = false;
+  bool is_top_left = false;
 
   bool operator==(const AsmKind&) const = default;
 };
@@ -24,7 +27,7 @@ struct AsmKernel : AsmKind {
   std::string file;  // within the architecture's folder
   std::string name;  // its symbol, demangled
   std::string symbol;
-  uint32_t tile_rows;
+  uint32_t tile_rows;  // of the keys, in backward
   uint32_t threads;
 
   bool is_gfx1250() const { return architecture == "gfx1250"; }

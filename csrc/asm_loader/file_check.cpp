@@ -13,10 +13,11 @@ std::optional<std::string> asm_file_defect(const AsmKernel& kernel, std::string_
       return "it is built for " + file.architecture() + ", not " + std::string(kernel.architecture);
     }
     const code_object::Kernel found = file.kernel(kernel.symbol);
-    const size_t ours =
-        kernel.is_gfx1250() ? sizeof(Gfx1250ForwardArguments) : kGfx9Bf16ArgumentBytes;
+    const size_t ours = kernel.is_backward    ? sizeof(BackwardArguments)
+                        : kernel.is_gfx1250() ? sizeof(Gfx1250ForwardArguments)
+                                              : kGfx9Bf16ArgumentBytes;
     const bool declares_all =
-        !kernel.is_gfx1250() && found.argument_bytes == sizeof(Gfx9ForwardArguments);
+        ours == kGfx9Bf16ArgumentBytes && found.argument_bytes == sizeof(Gfx9ForwardArguments);
     if (found.argument_bytes != ours && !declares_all) {
       return "its kernel takes " + std::to_string(found.argument_bytes) +
              " bytes of arguments, not " + std::to_string(ours);
@@ -24,6 +25,17 @@ std::optional<std::string> asm_file_defect(const AsmKernel& kernel, std::string_
     return std::nullopt;
   } catch (const std::runtime_error& error) {
     return error.what();
+  }
+}
+
+bool has_older_arguments(const AsmKernel& kernel, std::string_view image) {
+  if (!kernel.is_backward) return false;
+  try {
+    const code_object::CodeObject file(image);
+    return file.architecture() == kernel.architecture &&
+           file.kernel(kernel.symbol).argument_bytes < sizeof(BackwardArguments);
+  } catch (const std::runtime_error&) {
+    return false;  // asm_file_defect says what is wrong.
   }
 }
 

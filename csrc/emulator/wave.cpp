@@ -36,7 +36,7 @@ void Wave::reset(uint32_t poison) {
   unwritten.lanes.fill(poison);
   vectors.assign(program.vector_registers, unwritten);
   scratch.assign((program.kernel.descriptor.scratch_bytes + 3) / 4, unwritten);
-  scalars.fill(poison);
+  scalars.fill(poison_ = poison);
   scalars_written_.reset();
   next = program.entry;
   scc_bit = poison & 1;
@@ -97,6 +97,11 @@ uint32_t Wave::scalar_at(int index) {
 void Wave::set_scalar_at(int index, uint32_t value) {
   scalars_written_.set(index);
   scalars[index] = value;
+}
+
+void Wave::forget_scalar_at(int index) {
+  scalars_written_.reset(index);
+  scalars[index] = poison_;
 }
 
 uint32_t Wave::scalar(const Operand& operand, Format format) {

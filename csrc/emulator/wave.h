@@ -67,6 +67,7 @@ class Wave : public Registers {
 
   uint32_t scalar_at(int index);
   void set_scalar_at(int index, uint32_t value);
+  void forget_scalar_at(int index);  // It then counts as unwritten.
 
   // A scalar register, a pair of them, or a constant.
   uint32_t scalar(const Operand& operand, Format format = Format::Word);
@@ -105,6 +106,7 @@ class Wave : public Registers {
 
   std::bitset<kScalarRegisters> scalars_written_;
   bool scc_written_ = false;
+  uint32_t poison_ = 0;
 };
 
 }  // namespace sdpa_rocm::emulator

@@ -15,6 +15,9 @@ from torch_sdpa_rocm._schemas import BACKWARD_OF
 
 def _gradients_written_by(kernels):
     """Of query, key, value and bias."""
+    if any(name.startswith("aiter::fmha_bwd") for name in kernels):
+        assert not any(re.match("backward_(?!asm_)", name) for name in kernels)
+        return [True, True, True, False]
     writers = ("query", "keys?", "keys|value", "bias")
     return [any(re.match(f"backward_({writer})_", name) for name in kernels) for writer in writers]
 

@@ -64,10 +64,14 @@ def _bundle(directory: Path, problems: list[str]) -> dict[str, Any]:
 def _asm_files(architecture: str) -> dict[str, Any]:
     files = [examine(k) for k in native.asm_catalog() if k.architecture == architecture]
     found = [file for file in files if file.state != "missing"]
+    trusted = [file for file in found if file.state == "trusted"]
     return {
         "directory": str(asm_directory(architecture)) if found else None,
-        "trusted": dict(Counter(file.reason for file in found if file.state == "trusted")),
-        "unused": [file.reason for file in found if file.state != "trusted"],
+        "trusted": dict(Counter(file.reason for file in trusted if not file.kernel.is_backward)),
+        "trusted_backward": dict(
+            Counter(file.reason for file in trusted if file.kernel.is_backward)
+        ),
+        "unused": list(dict.fromkeys(file.reason for file in found if file.state != "trusted")),
     }
 
 
@@ -76,8 +80,11 @@ def _describe_asm(by_architecture: dict[str, Any]) -> list[tuple[str, str]]:
         return [("AITER", f"not found. For AMD's ASM kernels, {HOW_TO_GET_AITER}")]
     rows = []
     for name, files in by_architecture.items():
-        trusted = ", ".join(f"{count} ({why})" for why, count in files["trusted"].items())
-        found = f"{files['directory']}; trusted files: {trusted or 'none'}"
+        forward, backward = (
+            ", ".join(f"{count} ({why})" for why, count in files[key].items()) or "none"
+            for key in ("trusted", "trusted_backward")
+        )
+        found = f"{files['directory']}; trusted files: {forward} forward, {backward} backward"
         rows.append((f"AITER {name}", found if files["directory"] else "no files"))
         rows += [("Unused file", reason) for reason in files["unused"]]
     return rows

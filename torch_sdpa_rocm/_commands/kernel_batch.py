@@ -102,10 +102,13 @@ def for_each_kernel(
     architectures: list[str],
     arguments: argparse.Namespace,
 ) -> Iterator[Result]:
+    specs = _requested_specs(arguments)
+    # AITER's backward kernels serve only this head dimension.
+    trained = [s.dtype for s in specs if arguments.backward and s.head_dim == s.value_dim == 128]
     wanted = (
         (architecture, spec)
         for architecture in architectures
-        for spec in _requested_specs(arguments) + asm_helper_specs(architecture)
+        for spec in specs + asm_helper_specs(architecture, trained)
     )
     jobs = list(dict.fromkeys(wanted))
     _show_progress(0, len(jobs))

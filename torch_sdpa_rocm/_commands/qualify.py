@@ -116,7 +116,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         for index, kernel in enumerate(native.asm_catalog())
         if kernel.architecture in places
     ]
-    found = [(index, file) for index, file in found if file.state != "missing"]
+    found = [(index, file) for index, file in found if file.state not in ("missing", "outdated")]
     if not found:
         raise RuntimeError(
             f"sdpa_rocm: there are no AITER files for {', '.join(places)}; {HOW_TO_GET_AITER}"

@@ -18,7 +18,7 @@ ALL_QUIRKS = frozenset({"plain_order"})
 @dataclasses.dataclass(frozen=True)
 class AsmFile:
     kernel: AsmKernel
-    state: str  # "missing", "damaged", "unknown", "rejected" or "trusted"
+    state: str  # "missing", "outdated", "damaged", "unknown", "rejected" or "trusted"
     reason: str
     path: Path | None = None
     code: bytes = dataclasses.field(default=b"", repr=False)
@@ -33,10 +33,15 @@ class AsmFile:
         return None if self.state == "trusted" else self.reason
 
 
+def dtype_of(kernel: AsmKernel) -> str:
+    return "fp16" if kernel.is_fp16 else "bf16"
+
+
 def computes(kernel: AsmKernel) -> str:
-    mask = "causal" if kernel.is_causal else "plain"
+    mask = "top-left" if kernel.is_top_left else "causal" if kernel.is_causal else "plain"
     mode = "grouped" if kernel.is_grouped else "dense"
-    return f"{kernel.architecture} d{kernel.head_dim}/{kernel.value_dim} {mask} {mode}"
+    what = f"{kernel.architecture} d{kernel.head_dim}/{kernel.value_dim} {mask} {mode}"
+    return f"{what} {dtype_of(kernel)} backward" if kernel.is_backward else what
 
 
 @functools.cache
@@ -76,6 +81,12 @@ def examine(kernel: AsmKernel) -> AsmFile:
         return AsmFile(kernel, "missing", f"there is no {path}", path)
     except OSError as problem:
         return AsmFile(kernel, "damaged", f"{path} cannot be read: {problem.strerror}", path)
+    if kernel.has_older_arguments(code):
+        reason = (
+            f"the files in {path.parent} are of an older release, and take other arguments; "
+            "a ROCm/aiter checkout has newer ones"
+        )
+        return AsmFile(kernel, "outdated", reason, path)
     if defect := kernel.defect_of(code):
         return AsmFile(kernel, "damaged", f"{path} is unusable: {defect}", path)
     reason = f"{path} is not a known file; run `python -m torch_sdpa_rocm qualify` to try it"
@@ -85,6 +96,6 @@ def examine(kernel: AsmKernel) -> AsmFile:
 def file_for_dispatcher(kernel: AsmKernel) -> AsmFile:
     """Called from C++, once for each kernel."""
     file = examine(kernel)
-    if file.state not in ("trusted", "missing"):
+    if file.state not in ("trusted", "missing", "outdated"):
         warnings.warn(f"sdpa_rocm: not using an ASM kernel: {file.reason}", stacklevel=1)
     return file

@@ -12,13 +12,14 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel, make_backend
 
 from ..kernels.arguments import Bias, BiasGradient, Constants, Rows
+from ..kernels.asm_backward_helpers import backward_asm_keys, backward_asm_query, backward_asm_rows
 from ..kernels.asm_helpers import asm_finish, asm_prepare
 from ..kernels.backward_bias import backward_bias
 from ..kernels.backward_keys import backward_keys
 from ..kernels.backward_query import backward_query, backward_rows
 from ..kernels.forward import attention_forward
 from .kernel import Kernel, source_digest
-from .spec import ELEMENT_BYTES, KernelSpec
+from .spec import ASM_BACKWARD, ELEMENT_BYTES, KernelSpec
 from .targets import Target
 from .tile_table import Tiles
 from .wmma_spacing import with_wmma_spacing
@@ -33,6 +34,9 @@ SOURCES = {
     "backward_bias": backward_bias,
     "asm_prepare": asm_prepare,
     "asm_finish": asm_finish,
+    "backward_asm_rows": backward_asm_rows,
+    "backward_asm_query": backward_asm_query,
+    "backward_asm_keys": backward_asm_keys,
 }
 VECTOR_BYTES = 16
 NVIDIA_REGISTERS_PER_LANE = 512
@@ -74,8 +78,11 @@ def constants(spec: KernelSpec, tiles: Tiles) -> Constants:
         head_dim=spec.head_dim,
         value_dim=spec.value_dim,
         scoring=spec.scoring,
-        # fp32 results are too exact for the rounding of a fused shift.
-        fused_exponent=spec.scoring == "folded" and spec.dtype != "fp32",
+        # fp32 results are too exact for the rounding of a fused shift, and AITER's kernels take
+        # theirs in base e.
+        fused_exponent=spec.scoring == "folded"
+        and spec.dtype != "fp32"
+        and spec.kind not in ASM_BACKWARD,
         bias_layout=spec.bias_layout,
         dropout=spec.dropout,
         packed=spec.packed,
@@ -110,7 +117,9 @@ def alignment_promises(spec: KernelSpec) -> dict[tuple[int, int], list[list[Any]
         "output": spec.value_dim,
     }
     widths |= {f"grad_{name}": width for name, width in widths.items()}
+    widths |= {"key_parts": spec.head_dim, "value_parts": spec.value_dim}
     aligned = {name: (_row_alignment(spec, width), element_bytes) for name, width in widths.items()}
+    aligned["accumulator"] = (VECTOR_BYTES, ELEMENT_BYTES["fp32"])
     if spec.bias_layout == "aligned":
         aligned["bias"] = (VECTOR_BYTES, ELEMENT_BYTES[spec.bias_dtype])
 
@@ -119,7 +128,7 @@ def alignment_promises(spec: KernelSpec) -> dict[tuple[int, int], list[list[Any]
         if name not in aligned:
             continue
         alignment, size = aligned[name]
-        # Bias begins with the fields of Rows.
+        # Each of these records begins with the fields of Rows.
         for index, field in enumerate(Rows._fields):
             multiple = alignment if field == "data" else alignment // size
             promises[position, index] = [["tt.divisibility", multiple]]

@@ -1,5 +1,6 @@
 """What is fixed when a kernel is compiled. Everything else is a run-time argument."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 ELEMENT_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "bool": 1}
@@ -9,6 +10,7 @@ BIAS_LAYOUTS = ("keys", "aligned", "strided")
 LARGEST_HEAD_DIM = 256
 # "backward_keys" gives the gradients of K and V; "backward_key" and "backward_value" give one.
 BACKWARD = ("backward_query", "backward_keys", "backward_key", "backward_value")
+ASM_BACKWARD = ("backward_asm_rows", "backward_asm_query", "backward_asm_keys")
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class KernelSpec:
         "aligned": dense rows that are read in 16-byte vectors.
         "strided": anything else.
     kind
-        "forward", one of `backward_specs`, or an "asm_" kernel that runs around AITER's.
+        "forward", one of `backward_specs`, or one of `asm_helper_specs`, which run around AITER's.
     packed
         The sequences lie end to end, as in `varlen_attention`.
     """
@@ -65,10 +67,17 @@ def backward_specs(forward: KernelSpec) -> list[KernelSpec]:
     return [*(replace(forward, kind=kind) for kind in kinds), rows]
 
 
-def asm_helper_specs(architecture: str) -> list[KernelSpec]:
-    """All that the ASM backend may ask for on this architecture."""
+def asm_helper_specs(architecture: str, backward_dtypes: Iterable[str] = ()) -> list[KernelSpec]:
+    """All that the ASM backend may ask for on this architecture: forward, and these backwards."""
+    if not architecture.startswith("gfx"):
+        return []
     finish = [KernelSpec("bf16", dim, dim, kind="asm_finish") for dim in (128, 64)]
-    if architecture == "gfx1250":
-        return finish
     prepare = KernelSpec("bf16", 0, 0, kind="asm_prepare")
-    return [prepare, finish[0]] if architecture.startswith("gfx") else []
+    is_gfx9 = architecture != "gfx1250"
+    backward = [
+        KernelSpec(dtype, 128, 128, kind=kind)
+        for dtype in backward_dtypes
+        if dtype == "bf16" or (dtype == "fp16" and is_gfx9)
+        for kind in ASM_BACKWARD
+    ]
+    return ([prepare, finish[0]] if is_gfx9 else finish) + backward

@@ -43,8 +43,8 @@ def choose_tiles(spec: KernelSpec, target: Target) -> Tiles:
     Only a row whose `extras` is 1 leaves room for a bias, a soft cap or dropout.
     """
     if spec.kind not in TABLE_KERNELS:
-        fixed = {"backward_rows": MOVING_TILES, "backward_bias": BIAS_TILES}
-        return fixed.get(spec.kind, ASM_HELPER_TILES)
+        fixed = dict.fromkeys(("asm_prepare", "asm_finish"), ASM_HELPER_TILES)
+        return (fixed | {"backward_bias": BIAS_TILES}).get(spec.kind, MOVING_TILES)
     needs_extras = spec.bias_dtype != "none" or spec.scoring == "softcap" or spec.dropout
     lines = (TABLES / f"{target.tile_table}.csv").read_text(encoding="utf-8").splitlines()
     table = csv.DictReader((line for line in lines if line[:1] != "#"), skipinitialspace=True)

@@ -5,7 +5,7 @@ type. The dispatcher fills the fields by name (`csrc/hip/backends/kernel_argumen
 are in elements.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, NamedTuple
 
 Elements = Annotated[Any, "*element"]
@@ -81,8 +81,9 @@ class Slice(NamedTuple):
 
 
 class Groups(NamedTuple):
-    """The `[2, 4, batch + 1]` numbers that AITER's grouped kernels read, causal and then plain.
+    """The `[3, 4, batch + 1]` numbers that AITER's grouped kernels read.
 
+    The three serve the causal forward kernel, the plain one, and backward.
     The four are running sums of the query and key lengths, and the first query and key rows.
     """
 
@@ -90,6 +91,23 @@ class Groups(NamedTuple):
     batch: Int32
     query_rows: Int32  # from one element's first row to the next one's
     key_rows: Int32
+
+
+class Packing(NamedTuple):
+    """For the kernels around AITER's, which serve padded and packed batches alike."""
+
+    is_packed: Int32
+    most_queries: Int32  # of one sequence: the grids of AITER's kernels reach no further
+    most_keys: Int32
+
+
+class FloatRows(NamedTuple):
+    """`Rows` of fp32."""
+
+    data: Floats
+    batch_stride: Int64
+    head_stride: Int64
+    row_stride: Int32
 
 
 class RowValues(NamedTuple):
@@ -139,6 +157,10 @@ class Constants:
     tile_keys: int
     loops: int
     descriptors: bool
+
+    @property
+    def as_packed(self) -> "Constants":
+        return replace(self, packed=True)
 
 
 def symbol_of(specialization: Any) -> str:

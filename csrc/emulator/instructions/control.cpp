@@ -65,6 +65,14 @@ void set_hardware_register(Wave& wave, const Instruction& instruction) {
   wave.banks = banks_set_by(instruction).value_or(wave.banks);
 }
 
+// The mode's bits are not modelled, so a store that depends on them is a fault.
+void get_hardware_register(Wave& wave, const Instruction& instruction) {
+  if (field(instruction.immediate(), 0, 6) != kModeRegister) {
+    fail("this hardware register is not emulated");
+  }
+  wave.forget_scalar_at(field(instruction.words[0], 16, 7));
+}
+
 void send_message(Wave&, const Instruction& instruction) {
   if (instruction.immediate() != kReleaseRegistersMessage) fail("this message is not emulated");
 }
@@ -101,6 +109,7 @@ void add_control(Table& table) {
 
   table.add("s_set_vgpr_msb", {set_banks, "*"});
   table.add("s_setreg_imm32_b32", {set_hardware_register, "*"});
+  table.add("s_getreg_b32", {get_hardware_register, "*"});
   table.add("s_sendmsg", {send_message, "*"});
 
   // Every access completes at once here, so there is nothing to wait for.

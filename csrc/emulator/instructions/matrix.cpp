@@ -85,6 +85,8 @@ Opcode wmma(Spacing spacing) {
 
 template <typename Element>
 void add_16_bit(Table& table, const std::string& type) {
+  table.add("v_mfma_f32_16x16x16_" + type, mfma<Element, 16, 16>());
+  table.add("v_mfma_f32_16x16x32_" + type, mfma<Element, 16, 32>());
   table.add("v_mfma_f32_32x32x8_" + type, mfma<Element, 32, 8>());
   table.add("v_mfma_f32_32x32x16_" + type, mfma<Element, 32, 16>());
   table.add("v_wmma_f32_16x16x32_" + type,

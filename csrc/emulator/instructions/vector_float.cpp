@@ -47,6 +47,12 @@ u32 pair_of(T low, T high) {
   return low.x | u32{high.x} << 16;
 }
 
+Half toward_zero(float value) {
+  Half rounded(value);
+  if (std::abs(static_cast<float>(rounded)) > std::abs(value)) --rounded.x;
+  return rounded;
+}
+
 // Each source is fp32, or the half that op_sel picks if op_sel_hi says so.
 template <typename Narrow>
 Lanes mixed_fma(Wave& wave, const Instruction& instruction) {
@@ -129,6 +135,8 @@ void add_conversions(Table& table) {
   table.add("v_cvt_f32_bf16", lanewise([](BFloat16 a) -> float { return a; }));
   table.add("v_cvt_f16_f32", lanewise([](float a) { return Half(a); }));
   table.add("v_cvt_pk_f16_f32", lanewise([](float a, float b) { return pair_of<Half>(a, b); }));
+  table.add("v_cvt_pkrtz_f16_f32",
+            lanewise([](float a, float b) { return pair_of(toward_zero(a), toward_zero(b)); }));
   table.add("v_cvt_pk_bf16_f32",
             lanewise([](float a, float b) { return pair_of<BFloat16>(a, b); }));
   table.add("v_pack_b32_f16", lanewise([](Half a, Half b) { return pair_of(a, b); }));

@@ -3,16 +3,13 @@
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/full.h>
 
-#include "asm_loader/asm_launch.h"
+#include "asm_operands.h"
 #include "backends.h"
 #include "kernel_launch.h"
 #include "runtime/devices.h"
 
 namespace sdpa_rocm {
 namespace {
-
-// asm_prepare writes these arrays of B + 1 numbers, for the causal and then the plain kernel.
-constexpr int64_t kArraysPerKernel = 4;
 
 // Everything is loaded before anything is launched, so that a failure leaves nothing half done.
 struct Plans {
@@ -26,27 +23,6 @@ Plans load_plans(const Problem& problem, const AsmSchedule& schedule) {
           schedule.plain ? asm_plan(gpu, schedule.plain) : nullptr,
           schedule.dense ? nullptr : plan_for(gpu, asm_prepare_spec()),
           plan_for(gpu, asm_finish_spec(problem))};
-}
-
-at::Tensor part(const at::Tensor& tensor, int64_t dim, int64_t begin, int64_t end) {
-  const bool is_whole = !tensor.defined() || (begin == 0 && end >= tensor.size(dim));
-  return is_whole ? tensor : tensor.slice(dim, begin, end);
-}
-
-Problem elements_of(Problem problem, int64_t begin, int64_t end) {
-  for (at::Tensor* tensor : {&problem.query, &problem.key, &problem.value})
-    *tensor = part(*tensor, 0, begin, end);
-  for (at::Tensor* tensor : problem.per_batch_tensors()) *tensor = part(*tensor, 0, begin, end);
-  problem.batch = problem.query.size(0);
-  return problem;
-}
-
-AsmRows asm_rows(const at::Tensor& tensor) {
-  const auto bytes = [&](int64_t stride) {
-    return static_cast<uint32_t>(stride * tensor.element_size());
-  };
-  return {tensor.const_data_ptr(), bytes(used_stride(tensor, 0)), bytes(used_stride(tensor, 1)),
-          bytes(row_stride(tensor))};
 }
 
 // The kernel computes rows `begin` to `end` from the first `keys` keys, or what `groups` says.
@@ -81,37 +57,16 @@ void launch(const Problem& problem, const AsmFile& file, const AsmPlan& plan,
       .output = asm_rows(output),
       .logsumexp = logsumexp.mutable_data_ptr(),
       .logsumexp_head = static_cast<uint32_t>(logsumexp.stride(1) * sizeof(float)),
-      .batch = static_cast<uint32_t>(problem.batch),
+      .batch = static_cast<uint32_t>(asm_sequences(problem)),
       .heads = static_cast<uint32_t>(problem.heads),
       .heads_per_key_head = static_cast<uint32_t>(problem.heads / problem.key_heads),
-      .queries = static_cast<uint32_t>(share.end - share.begin),
+      .queries = static_cast<uint32_t>(std::min(share.end - share.begin, problem.most_queries())),
       .keys = static_cast<uint32_t>(share.keys),
       .scale = static_cast<float>(problem.scale),
+      .groups = asm_groups(share.groups),
       .sinks = sinks.defined() ? sinks.const_data_ptr() : nullptr,
   };
-  if (share.groups.defined()) {
-    const auto array = [&](int index) {
-      return share.groups.const_data_ptr<int32_t>() + index * share.groups.stride(0);
-    };
-    call.groups = {array(0), array(1), array(2), array(3)};
-  }
   launch_asm(*problem.gpu, file, plan, call, current_stream(query.device()), tensors);
-}
-
-int64_t rows_per_element(const at::Tensor& tensor) {
-  return used_stride(tensor, 0) / row_stride(tensor);
-}
-
-at::Tensor prepare_groups(const Problem& problem, const Plan& plan, const at::Tensor& output) {
-  const at::Tensor groups =
-      at::empty({2, kArraysPerKernel, problem.batch + 1}, output.options().dtype(at::kInt));
-  KernelLaunch launch(problem);
-  launch.arguments.groups = {launch.pointer("the groups", groups, true),
-                             static_cast<int32_t>(problem.batch),
-                             static_cast<int32_t>(rows_per_element(output)),
-                             static_cast<int32_t>(rows_per_element(problem.key))};
-  launch.run(plan, 1);
-  return groups;
 }
 
 // A grouped kernel steps through the logsumexp by the output's starts. That is the order of the
@@ -143,9 +98,9 @@ void run_elements(const Problem& problem, const AsmSchedule& schedule, const Pla
     causal = {split->empty_end, split->diagonal_end, split->diagonal_keys};
     plain.begin = split->diagonal_end;
   } else {
-    const at::Tensor groups = prepare_groups(problem, *plans.prepare, results.output);
-    causal.groups = groups[0];
-    plain.groups = groups[1];
+    const Groups groups = prepare_groups(problem, *plans.prepare, results.output);
+    causal.groups = groups.causal;
+    plain.groups = groups.plain;
   }
   const Results written{results.output, logsumexp_for_kernels(problem, !schedule.dense, results)};
   if (plans.causal) launch(problem, *schedule.causal, *plans.causal, written, causal);

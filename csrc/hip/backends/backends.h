@@ -2,6 +2,7 @@
 // The problem has at least one row.
 #pragma once
 
+#include "asm_backward_schedule.h"
 #include "asm_schedule.h"
 #include "problem/gradients.h"
 
@@ -15,6 +16,8 @@ void run_generated(const Problem& problem, const Results& results);
 // Backward, for a problem that also has at least one key.
 void run_cpu(const Problem& problem, const Backward& backward, const Gradients& gradients);
 void run_reference(const Problem& problem, const Backward& backward, const Gradients& gradients);
+void run_asm(const Problem& problem, const AsmBackwardSchedule& schedule, const Backward& backward,
+             const Gradients& gradients);
 void run_generated(const Problem& problem, const Backward& backward, const Gradients& gradients);
 
 }  // namespace sdpa_rocm

@@ -40,6 +40,9 @@ struct KernelArguments {
     void* data;
     int32_t batch, query_rows, key_rows;
   };
+  struct Packing {
+    int32_t is_packed, most_queries, most_keys;
+  };
   struct RowValues {
     const void* data;
     int64_t batch_stride, head_stride;
@@ -74,7 +77,9 @@ struct KernelArguments {
   Shape shape;
   Slice work;
   Groups groups;
+  Packing packing;
   RowValues written;
+  Rows accumulator, key_parts, value_parts;
   // Triton appends these two to every kernel.
   void* global_scratch;
   void* profile_scratch;

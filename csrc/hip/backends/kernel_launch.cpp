@@ -69,6 +69,8 @@ KernelLaunch::KernelLaunch(const Problem& problem) : problem_(problem) {
                      static_cast<int32_t>(problem.heads / problem.key_heads),
                      static_cast<int32_t>(problem.queries), static_cast<int32_t>(problem.keys),
                      static_cast<int32_t>(problem.sequences())};
+  arguments.packing = {problem.packing.has_value(), static_cast<int32_t>(problem.most_queries()),
+                       static_cast<int32_t>(problem.most_keys())};
 }
 
 void KernelLaunch::add_inputs() {

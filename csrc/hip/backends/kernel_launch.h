@@ -13,7 +13,7 @@ inline constexpr int64_t kWorkgroupsPerLaunch = 1 << 20;
 // A launch's arguments, and the tensors that they point into.
 class KernelLaunch {
  public:
-  // Fills in the shape, the band and the per-batch tensors.
+  // Fills in the shape, the band, the packing and the per-batch tensors.
   explicit KernelLaunch(const Problem& problem);
   KernelLaunch(const KernelLaunch&) = delete;
 

@@ -24,18 +24,18 @@ Gradients differentiate(const Problem& problem, const Results& saved, const Resu
     }
     return gradients;
   }
-  // Backward keeps a forced choice where it can.
-  const auto forced = forced_backend();
-  switch (select_backend(problem,
-                         forced == Backend::Reference || !problem.gpu ? forced : Backend::Generated)
-              .backend) {
+  const BackwardSelection selection = select_backward(problem, gradients, forced_backend());
+  switch (selection.backend) {
+    case Backend::Asm:
+      run_asm(problem, *selection.asm_schedule, backward, gradients);
+      break;
     case Backend::Reference:
       run_reference(problem, backward, gradients);
       break;
     case Backend::Cpu:
       run_cpu(problem, backward, gradients);
       break;
-    default:
+    case Backend::Generated:
       run_generated(problem, backward, gradients);
   }
   return gradients;

@@ -57,8 +57,12 @@ void define_asm_catalog(py::module_& module) {
       .def_readonly("value_dim", &AsmKernel::value_dim)
       .def_readonly("is_causal", &AsmKernel::is_causal)
       .def_readonly("is_grouped", &AsmKernel::is_grouped)
+      .def_readonly("is_backward", &AsmKernel::is_backward)
+      .def_readonly("is_fp16", &AsmKernel::is_fp16)
+      .def_readonly("is_top_left", &AsmKernel::is_top_left)
       .def_readonly("file", &AsmKernel::file)
-      .def("defect_of", &asm_file_defect);
+      .def("defect_of", &asm_file_defect)
+      .def("has_older_arguments", &has_older_arguments);
   module.def("asm_catalog", [] { return std::vector(asm_catalog().begin(), asm_catalog().end()); });
 }
 

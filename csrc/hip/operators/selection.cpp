@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <iostream>
+#include <mutex>
+#include <set>
 #include <utility>
 
 #include "runtime/settings.h"
@@ -41,6 +44,13 @@ std::optional<std::string> refusal(Backend backend, const Problem& problem) {
     return architecture_refusal(*problem.gpu);
   }
   return generated_refusal(problem);
+}
+
+void log_once(const std::string& line) {
+  static std::mutex mutex;
+  static std::set<std::string> logged;
+  const std::lock_guard lock(mutex);
+  if (logged.insert(line).second) std::cerr << line;
 }
 
 }  // namespace
@@ -93,6 +103,23 @@ Selection select_backend(const Problem& problem, std::optional<Backend> forced) 
   TORCH_CHECK(!forced, "sdpa_rocm: backend '", backend_name(backend),
               "' was forced but cannot serve this call: ", *reason);
   TORCH_CHECK(false, "sdpa_rocm: ", *reason);
+}
+
+BackwardSelection select_backward(const Problem& problem, const Gradients& gradients,
+                                  std::optional<Backend> forced) {
+  if (forced == Backend::Reference || !problem.gpu)
+    return {select_backend(problem, forced).backend};
+  const auto reason = generated_refusal(problem);
+  TORCH_CHECK(!reason, "sdpa_rocm: ", *reason);
+  if (problem.gpu->vendor == Vendor::Amd && forced != Backend::Generated) {
+    auto outcome = schedule_asm_backward(problem, gradients, /*must_be_faster=*/!forced);
+    if (auto* schedule = std::get_if<AsmBackwardSchedule>(&outcome))
+      return {Backend::Asm, std::move(*schedule)};
+    if (log_setting.is_on()) {
+      log_once("sdpa_rocm: backward declined asm: " + std::get<Refusal>(outcome) + "\n");
+    }
+  }
+  return {Backend::Generated};
 }
 
 std::vector<std::pair<Backend, std::string>> declined_backends(const Problem& problem,

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "backends/asm_backward_schedule.h"
 #include "backends/asm_schedule.h"
 
 namespace sdpa_rocm {
@@ -32,6 +33,16 @@ struct Selection {
 // Loads and launches nothing. Throws with the reason if the forced backend, or else every
 // backend, refuses.
 Selection select_backend(const Problem& problem, std::optional<Backend> forced);
+
+struct BackwardSelection {
+  Backend backend;
+  std::optional<AsmBackwardSchedule> asm_schedule;
+};
+
+// The same for backward, except that the generated kernels stand in for a forced ASM backend that
+// refuses. SDPA_ROCM_LOG gives each reason for that once.
+BackwardSelection select_backward(const Problem& problem, const Gradients& gradients,
+                                  std::optional<Backend> forced);
 
 // The backends other than `chosen`, each with its reason.
 std::vector<std::pair<Backend, std::string>> declined_backends(const Problem& problem,

@@ -64,7 +64,9 @@ Problem validate(const PackedCall& call) {
   problem.query_lengths = partition(call.cu_seqlens_q, problem.queries, device);
   problem.key_lengths =
       are_alike ? problem.query_lengths : partition(call.cu_seqlens_k, problem.keys, device);
-  problem.packing = Packing{call.cu_seqlens_q.numel() + 1};
+  problem.packing =
+      Packing{call.cu_seqlens_q.numel() + 1, std::min(call.max_seqlen_q, problem.queries),
+              std::min(call.max_seqlen_k, problem.keys)};
   return problem;
 }
 

@@ -46,6 +46,7 @@ struct Band {
 // padding.
 struct Packing {
   int64_t sequences;
+  int64_t most_queries, most_keys;  // of one sequence, by the caller's word
 };
 
 // Absent tensors are undefined.
@@ -63,6 +64,8 @@ struct Problem {
   std::optional<Packing> packing;
 
   int64_t sequences() const { return packing ? packing->sequences : batch; }
+  int64_t most_queries() const { return packing ? packing->most_queries : queries; }
+  int64_t most_keys() const { return packing ? packing->most_keys : keys; }
   int64_t first_sequence() const { return packing ? 1 : 0; }  // the one that the caller calls 0
   std::array<at::Tensor*, 4> per_batch_tensors() {
     return {&key_lengths, &query_lengths, &key_starts, &diagonal_offsets};

@@ -1,0 +1,178 @@
+"""The kernels around AITER's backward ones (`csrc/hip/backends/asm_backward.cpp`)."""
+
+import triton
+import triton.language as tl
+
+from .arguments import (
+    Band,
+    FloatRows,
+    Packing,
+    PerBatch,
+    Rows,
+    RowValues,
+    Shape,
+    Slice,
+    StridedValues,
+    symbol_of,
+)
+from .asm_shares import Share, fill_the_rest, find_any_place, share_of
+from .bounds import Sequence
+from .gradients import compute_row_terms, store_row_terms
+from .schedule import Place, key_rows, query_rows
+from .tiles import load_tile, store_tile, zero_tile
+
+
+@triton.jit
+def _narrowed(place: Place, begin: tl.tensor, end: tl.tensor) -> Place:
+    """As if the tile began at row `begin`, and the sequence's live rows ended at `end`."""
+    whole = place.sequence
+    return Place(
+        place.batch,
+        place.number,
+        place.head,
+        begin,
+        Sequence(end, whole.key_start, whole.key_length, whole.band_low, whole.band_high),
+        place.query_origin,
+        place.queries,
+        place.key_origin,
+        place.keys,
+    )
+
+
+@triton.jit(repr=symbol_of)
+def backward_asm_rows(
+    output: Rows,
+    grad_output: Rows,
+    logsumexp: tl.tensor,
+    grad_logsumexp: StridedValues,
+    shifts: RowValues,
+    deltas: RowValues,
+    accumulator: FloatRows,
+    key_lengths: PerBatch,
+    query_lengths: PerBatch,
+    key_starts: PerBatch,
+    diagonal_offsets: PerBatch,
+    band: Band,
+    shape: Shape,
+    packing: Packing,
+    work: Slice,
+    C: tl.constexpr,
+) -> None:
+    """Writes the terms of the rows that have keys, and clears their accumulator of dQ."""
+    place = find_any_place(
+        key_lengths,
+        query_lengths,
+        key_starts,
+        diagonal_offsets,
+        band,
+        shape,
+        packing,
+        work,
+        False,
+        C,
+    )
+    share = share_of(place.sequence, packing)
+    begin = tl.maximum(place.first, share.first)
+    end = tl.minimum(place.first + C.tile_rows, share.end)
+    if begin < end:
+        rows = _narrowed(place, begin, end)
+        grads = query_rows(grad_output, place, place.head, begin, end)
+        grad_tile = load_tile(grads, 0, C.tile_rows, C.value_dim, True)
+        terms = compute_row_terms(output, grad_tile, logsumexp, grad_logsumexp, rows, shape, C)
+        store_row_terms(terms, shifts, deltas, rows)
+        sums = query_rows(accumulator, place, place.head, begin, end)
+        store_tile(sums, zero_tile(C.tile_rows, C.head_dim), C.head_dim)
+
+
+@triton.jit(repr=symbol_of)
+def backward_asm_query(
+    grad_query: Rows,
+    accumulator: FloatRows,
+    key_lengths: PerBatch,
+    query_lengths: PerBatch,
+    key_starts: PerBatch,
+    diagonal_offsets: PerBatch,
+    band: Band,
+    shape: Shape,
+    packing: Packing,
+    work: Slice,
+    C: tl.constexpr,
+) -> None:
+    """Rounds the accumulator to dQ, and fills the rows that AITER's kernel was not given."""
+    place = find_any_place(
+        key_lengths,
+        query_lengths,
+        key_starts,
+        diagonal_offsets,
+        band,
+        shape,
+        packing,
+        work,
+        False,
+        C,
+    )
+    share = share_of(place.sequence, packing)
+    results = query_rows(grad_query, place, place.head, 0, place.queries)
+    fill_the_rest(results, place.first, share.first, share.end, share.is_too_long, C)
+    begin = tl.maximum(place.first, share.first)
+    end = tl.minimum(place.first + C.tile_rows, share.end)
+    if (begin < end) & ~share.is_too_long:
+        sums = query_rows(accumulator, place, place.head, begin, end)
+        tile = load_tile(sums, 0, C.tile_rows, C.head_dim, True)
+        store_tile(query_rows(grad_query, place, place.head, begin, end), tile, C.head_dim)
+
+
+@triton.jit
+def _finish_keys(
+    gradient: Rows, parts: Rows, place: Place, share: Share, shape: Shape, C: tl.constexpr
+) -> None:
+    results = key_rows(gradient, place, place.head, 0, place.keys)
+    key_start = place.sequence.key_start
+    fill_the_rest(results, place.first, key_start, share.key_end, share.is_too_long, C)
+    begin = tl.maximum(place.first, key_start)
+    end = tl.minimum(place.first + C.tile_rows, share.key_end)
+    if (begin < end) & ~share.is_too_long & (parts.row_stride != 0):
+        total = zero_tile(C.tile_rows, C.head_dim)
+        for member in range(shape.heads_per_key_head):
+            part = key_rows(
+                parts, place, place.head * shape.heads_per_key_head + member, begin, end
+            )
+            total += load_tile(part, 0, C.tile_rows, C.head_dim, True).to(tl.float32)
+        store_tile(key_rows(gradient, place, place.head, begin, end), total, C.head_dim)
+
+
+@triton.jit(repr=symbol_of)
+def backward_asm_keys(
+    grad_key: Rows,
+    grad_value: Rows,
+    key_parts: Rows,
+    value_parts: Rows,
+    key_lengths: PerBatch,
+    query_lengths: PerBatch,
+    key_starts: PerBatch,
+    diagonal_offsets: PerBatch,
+    band: Band,
+    shape: Shape,
+    packing: Packing,
+    work: Slice,
+    C: tl.constexpr,
+) -> None:
+    """Adds up the parts of dK and dV over each group of heads, and fills the keys that no row saw.
+
+    Parts with a row stride of 0 are absent: AITER's kernel wrote the gradients themselves.
+    """
+    place = find_any_place(
+        key_lengths,
+        query_lengths,
+        key_starts,
+        diagonal_offsets,
+        band,
+        shape,
+        packing,
+        work,
+        True,
+        C,
+    )
+    share = share_of(place.sequence, packing)
+    _finish_keys(grad_key, key_parts, place, share, shape, C)
+    _finish_keys(grad_value, value_parts, place, share, shape, C)

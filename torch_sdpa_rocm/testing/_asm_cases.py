@@ -1,0 +1,110 @@
+"""The calls on which one of AITER's files is tried, and their tensors."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from .._C import AsmKernel
+from ._accuracy import fill_padding
+
+GUARD_ELEMENTS = 1 << 16
+
+
+class Case(NamedTuple):
+    name: str
+    heads: int
+    key_heads: int
+    queries: int
+    keys: int
+    by_row: str  # which of q, k, v and o are stored as BSHD
+    query_lengths: list[int] | None = None
+    key_lengths: list[int] | None = None
+    key_starts: list[int] | None = None
+    scale: float | None = None
+    wide_rows: bool = False  # each tensor has a row stride of its own
+    far_keys: bool = False  # the second element of K and V lies past 2 GiB
+
+
+DENSE_CASES = [
+    Case("whole tiles", 1, 1, 512, 512, ""),
+    Case("odd tile counts", 1, 1, 641, 777, ""),
+    Case("one key", 1, 1, 3, 1, ""),
+    Case("grouped heads", 9, 3, 70, 131, "qkvo"),
+    Case("eight heads", 8, 2, 520, 520, "qkvo"),
+    Case("far more queries than keys", 2, 1, 900, 33, "qkvo"),
+    Case("unlike strides", 4, 2, 70, 131, "qv", scale=0.3, wide_rows=True),
+    Case("large offsets", 1, 1, 70, 131, "", far_keys=True),
+]
+GROUPED_CASES = [
+    Case("NaN padding", 1, 1, 300, 300, "", [300, 1, 257], [129, 63, 300]),
+    Case("NaN padding, stored by row", 9, 3, 70, 131, "qkvo", [33, 70], [131, 65]),
+    Case("odd tile counts", 1, 1, 777, 777, "", [641, 513], [777, 600]),
+    Case("zero lengths", 2, 2, 40, 40, "qkvo", [0, 40, 9], [40, 0, 9]),
+    Case("left padding", 2, 1, 200, 260, "", key_starts=[0, 77, 259]),
+    Case("far more queries than keys", 1, 1, 900, 64, "qkvo", key_lengths=[33, 2]),
+    Case("unlike strides", 8, 2, 70, 131, "qo", [70, 9], [99, 131], scale=0.3, wide_rows=True),
+    Case("large offsets", 1, 1, 70, 131, "", [70, 9], [99, 131], far_keys=True),
+]
+
+
+def _fitted_to_backward(case: Case, kernel: AsmKernel) -> Case:
+    """Changes the sizes to some for which the dispatcher picks this kernel."""
+    shorter, longer = sorted((case.queries, case.keys))
+    if kernel.architecture == "gfx1250":
+        whole_tiles = -(-longer // 128) * 128
+        return case._replace(queries=whole_tiles, keys=whole_tiles)
+    if kernel.is_top_left and not kernel.is_grouped:
+        return case._replace(queries=longer + (shorter == longer) * 256, keys=max(shorter, 2))
+    if kernel.is_top_left and case.key_starts:
+        return case._replace(key_lengths=[case.keys] * len(case.key_starts))
+    return case
+
+
+def cases_for(kernel: AsmKernel) -> list[Case]:
+    cases = GROUPED_CASES if kernel.is_grouped else DENSE_CASES
+    return [_fitted_to_backward(case, kernel) for case in cases] if kernel.is_backward else cases
+
+
+def guarded(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """A tensor with NaN in it and all around it, and the whole of that memory."""
+    memory = torch.full([math.prod(shape) + 2 * GUARD_ELEMENTS], math.nan, dtype=dtype)
+    return memory[GUARD_ELEMENTS:-GUARD_ELEMENTS].view(shape), memory
+
+
+def allocate(
+    case: Case, kernel: AsmKernel, name: str, *sizes: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    batch, heads, rows, width = sizes
+    middle = (rows, heads) if name in case.by_row else (heads, rows)
+    spare = 8 * "qkvo".index(name) * case.wide_rows
+    dtype = torch.float16 if kernel.is_fp16 else torch.bfloat16
+    tensor, memory = guarded((batch, *middle, width + spare), dtype)
+    return (tensor.transpose(1, 2) if name in case.by_row else tensor)[..., :width], memory
+
+
+def _far_apart(tensor: torch.Tensor) -> torch.Tensor:
+    rows_apart = 2**30 // min(tensor.stride(2), 128)  # alike for K and V, as groups need
+    strides = (tensor.stride(2) * rows_apart, *tensor.stride()[1:])
+    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype).copy_(tensor)
+
+
+def arguments_of(case: Case, kernel: AsmKernel) -> dict[str, Any]:
+    """Those of `attention`, with NaN in the padding."""
+    options: dict[str, Any] = {
+        name: torch.tensor(row) for name, row in case._asdict().items() if isinstance(row, list)
+    }
+    batch = max(map(len, options.values()), default=2)
+    options["scale"] = case.scale
+    if kernel.is_causal:
+        alignment = "top_left" if kernel.is_top_left else "bottom_right"
+        options |= {"is_causal": True, "alignment": alignment}
+
+    rows, keys = (batch, case.heads, case.queries), (batch, case.key_heads, case.keys)
+    query = allocate(case, kernel, "q", *rows, kernel.head_dim)[0].normal_()
+    key = allocate(case, kernel, "k", *keys, kernel.head_dim)[0].normal_()
+    value = allocate(case, kernel, "v", *keys, kernel.value_dim)[0].normal_()
+    fill_padding(query, key, value, options)
+    if case.far_keys:
+        key, value = _far_apart(key), _far_apart(value)
+    return {"query": query, "key": key, "value": value, **options}
