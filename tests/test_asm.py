@@ -1,32 +1,21 @@
 """AITER's kernels behind the dispatcher meet the contract."""
 
-import contextlib
-from dataclasses import dataclass
-
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.aiter import chip_directory
+from support.asm import BOTTOM_RIGHT, MASKS, TOP_LEFT, emulating, on
 from support.checks import (
     NAN,
     assert_accurate,
     assert_same,
     check_call,
-    random_inputs,
     with_tensors,
 )
-from support.launch_check import checking_launches
-from support.mock_hip import skip_unless_buildable
 from torch_sdpa_rocm import attention, use_backend
-from torch_sdpa_rocm.testing import emulate
 
-TOP_LEFT = {"is_causal": True, "alignment": "top_left"}
-BOTTOM_RIGHT = {"is_causal": True, "alignment": "bottom_right"}
-MASKS = {"plain": {}, "top_left": TOP_LEFT, "bottom_right": BOTTOM_RIGHT}
-
-# Where the files come from, the chip, and D. MI308's files are linked into the place of MI300's.
+# Where the files come from, the chip, and D.
 GFX9 = [
     ("wheel", "gfx942", 128),
     ("wheel", "MI308", 128),
@@ -37,45 +26,10 @@ GFX9 = [
 EVERY = [*GFX9, ("checkout", "gfx1250", 128), ("checkout", "gfx1250", 64)]
 
 
-def on(kernels):
-    choices = [pytest.param(choice, id="-".join(map(str, choice))) for choice in kernels]
-    return pytest.mark.parametrize("asm", choices, indirect=True)
-
-
-@dataclass
-class Asm:
-    dim: int
-    takes_lengths: bool
-    emulation: object
-
-    def inputs(self, *sizes, heads_last=False, **options):
-        inputs = random_inputs(*sizes, dim=self.dim, value_dim=min(self.dim, 128), **options)
-        if heads_last:
-            return [tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in inputs]
-        return list(inputs)
-
-    @property
-    def launches(self):
-        """Those of AITER's kernels."""
-        return [launch for launch in self.emulation._stream.launches if "aiter::" in launch.kernel]
-
-
 @pytest.fixture
 def asm(request, monkeypatch, tmp_path):
-    source, product, dim = request.param
-    chip = product.replace("MI308", "gfx942")
-    skip_unless_buildable(chip)
-    directory = chip_directory(source, chip)
-    if product == "MI308":
-        (tmp_path / "gfx942/fmha_v3_fwd").mkdir(parents=True)
-        (tmp_path / "gfx942/fmha_v3_fwd/MI300").symlink_to(directory / "fmha_v3_fwd/MI308")
-        directory = tmp_path
-    monkeypatch.setenv("AITER_ASM_DIR", str(directory))
-    with contextlib.ExitStack() as stack:
-        emulation = stack.enter_context(emulate(chip))
-        stack.enter_context(use_backend("asm"))
-        stack.enter_context(checking_launches(emulation, is_idle=False))
-        yield Asm(dim, chip != "gfx1250", emulation)
+    with use_backend("asm"), emulating(*request.param, monkeypatch, tmp_path) as asm:
+        yield asm
 
 
 @on(EVERY)

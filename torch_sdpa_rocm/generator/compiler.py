@@ -19,7 +19,7 @@ from ..kernels.backward_keys import backward_keys
 from ..kernels.backward_query import backward_query, backward_rows
 from ..kernels.forward import attention_forward
 from .kernel import Kernel, source_digest
-from .spec import ASM_BACKWARD, ELEMENT_BYTES, KernelSpec
+from .spec import ELEMENT_BYTES, KernelSpec
 from .targets import Target
 from .tile_table import Tiles
 from .wmma_spacing import with_wmma_spacing
@@ -36,6 +36,7 @@ SOURCES = {
     "asm_finish": asm_finish,
     "backward_asm_rows": backward_asm_rows,
     "backward_asm_query": backward_asm_query,
+    "backward_asm_unshuffle": backward_asm_query,
     "backward_asm_keys": backward_asm_keys,
 }
 VECTOR_BYTES = 16
@@ -80,9 +81,7 @@ def constants(spec: KernelSpec, tiles: Tiles) -> Constants:
         scoring=spec.scoring,
         # fp32 results are too exact for the rounding of a fused shift, and AITER's kernels take
         # theirs in base e.
-        fused_exponent=spec.scoring == "folded"
-        and spec.dtype != "fp32"
-        and spec.kind not in ASM_BACKWARD,
+        fused_exponent=spec.scoring == "folded" and spec.dtype != "fp32" and not spec.is_asm_helper,
         bias_layout=spec.bias_layout,
         dropout=spec.dropout,
         packed=spec.packed,

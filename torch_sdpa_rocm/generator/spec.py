@@ -10,7 +10,6 @@ BIAS_LAYOUTS = ("keys", "aligned", "strided")
 LARGEST_HEAD_DIM = 256
 # "backward_keys" gives the gradients of K and V; "backward_key" and "backward_value" give one.
 BACKWARD = ("backward_query", "backward_keys", "backward_key", "backward_value")
-ASM_BACKWARD = ("backward_asm_rows", "backward_asm_query", "backward_asm_keys")
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,10 @@ class KernelSpec:
     kind: str = "forward"
     dropout: bool = False
     packed: bool = False
+
+    @property
+    def is_asm_helper(self) -> bool:
+        return "asm" in self.kind.split("_")
 
     @property
     def name(self) -> str:
@@ -74,10 +77,11 @@ def asm_helper_specs(architecture: str, backward_dtypes: Iterable[str] = ()) -> 
     finish = [KernelSpec("bf16", dim, dim, kind="asm_finish") for dim in (128, 64)]
     prepare = KernelSpec("bf16", 0, 0, kind="asm_prepare")
     is_gfx9 = architecture != "gfx1250"
+    for_query = "backward_asm_query" if is_gfx9 else "backward_asm_unshuffle"
     backward = [
         KernelSpec(dtype, 128, 128, kind=kind)
         for dtype in backward_dtypes
         if dtype == "bf16" or (dtype == "fp16" and is_gfx9)
-        for kind in ASM_BACKWARD
+        for kind in ("backward_asm_rows", for_query, "backward_asm_keys")
     ]
     return ([prepare, finish[0]] if is_gfx9 else finish) + backward

@@ -84,6 +84,13 @@ def backward_asm_rows(
         store_tile(sums, zero_tile(C.tile_rows, C.head_dim), C.head_dim)
 
 
+@triton.jit
+def _unshuffled(tile: tl.tensor) -> tl.tensor:
+    """gfx1250's kernels exchange bit 3 of a row's index with bit 4 of a column's."""
+    bits = tile.reshape(tile.shape[0] // 16, 2, 8, tile.shape[1] // 32, 2, 16)
+    return bits.permute(0, 4, 2, 3, 1, 5).reshape(tile.shape[0], tile.shape[1])
+
+
 @triton.jit(repr=symbol_of)
 def backward_asm_query(
     grad_query: Rows,
@@ -119,6 +126,8 @@ def backward_asm_query(
     if (begin < end) & ~share.is_too_long:
         sums = query_rows(accumulator, place, place.head, begin, end)
         tile = load_tile(sums, 0, C.tile_rows, C.head_dim, True)
+        if C.kind == "backward_asm_unshuffle":
+            tile = _unshuffled(tile)
         store_tile(query_rows(grad_query, place, place.head, begin, end), tile, C.head_dim)
 
 

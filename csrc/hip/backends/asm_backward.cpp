@@ -26,7 +26,9 @@ Plans load_plans(const Problem& problem, const std::shared_ptr<const AsmFile>& f
   };
   return {asm_plan(gpu, file),
           file->kernel.is_grouped ? plan_for(gpu, asm_prepare_spec()) : nullptr,
-          helper("backward_asm_rows"), helper("backward_asm_query"), helper("backward_asm_keys")};
+          helper("backward_asm_rows"),
+          helper(file->kernel.is_gfx1250() ? "backward_asm_unshuffle" : "backward_asm_query"),
+          helper("backward_asm_keys")};
 }
 
 // If the head stride of Q or dO, as a signed number, is at most the row stride, a kernel takes the
@@ -37,20 +39,25 @@ bool has_plain_heads(const at::Tensor& tensor) {
   return (tensor.size(1) - 1) * head + tensor.size(3) <= row;
 }
 
-// The tensor itself if a kernel can read it along with the dense `gradient`, else a copy.
-at::Tensor readable_with(const at::Tensor& gradient, const at::Tensor& tensor, bool is_grouped) {
-  const bool in_place = !tensor_refusal("", tensor) &&
-                        Layout(tensor).elements_in_reach() >= tensor.size(0) &&
-                        (!is_grouped || Layout(tensor).shares_starts_with(Layout(gradient)));
-  if (in_place) return tensor;
-  return at::empty_strided(tensor.sizes(), gradient.strides(), tensor.options()).copy_(tensor);
+bool is_readable_with(const at::Tensor& gradient, const at::Tensor& tensor, bool is_grouped) {
+  return !tensor_refusal("", tensor) && Layout(tensor).elements_in_reach() >= tensor.size(0) &&
+         (!is_grouped || Layout(tensor).shares_starts_with(Layout(gradient)));
 }
 
-// The same for Q and dO.
-at::Tensor readable_rows_with(const at::Tensor& gradient, const at::Tensor& tensor,
-                              bool is_grouped) {
-  if (has_plain_heads(tensor)) return readable_with(gradient, tensor, is_grouped);
-  return at::empty_strided(tensor.sizes(), gradient.strides(), tensor.options()).copy_(tensor);
+// Copies each input that a kernel cannot read along with the dense gradients, into their layout.
+void make_readable(Problem& problem, at::Tensor& grad_output, const Gradients& gradients,
+                   bool is_grouped) {
+  const auto copy = [](at::Tensor& tensor, const at::Tensor& like) {
+    tensor = at::empty_strided(tensor.sizes(), like.strides(), tensor.options()).copy_(tensor);
+  };
+  for (at::Tensor* rows : {&problem.query, &grad_output}) {
+    if (!is_readable_with(gradients.query, *rows, is_grouped) || !has_plain_heads(*rows)) {
+      copy(*rows, gradients.query);
+    }
+  }
+  for (at::Tensor* keys : {&problem.key, &problem.value}) {
+    if (!is_readable_with(gradients.key, *keys, is_grouped)) copy(*keys, gradients.key);
+  }
 }
 
 // What the kernel reads and writes besides the inputs. The first three lack the rows before the
@@ -141,10 +148,7 @@ void move_back(const void*& floats, int64_t count) {
 void run_elements(Problem problem, const AsmBackwardSchedule& schedule, const Plans& plans,
                   Backward backward, const Gradients& gradients) {
   const bool is_grouped = schedule.file->kernel.is_grouped;
-  problem.query = readable_rows_with(gradients.query, problem.query, is_grouped);
-  problem.key = readable_with(gradients.key, problem.key, is_grouped);
-  problem.value = readable_with(gradients.key, problem.value, is_grouped);
-  backward.grad_output = readable_rows_with(gradients.query, backward.grad_output, is_grouped);
+  make_readable(problem, backward.grad_output, gradients, is_grouped);
   const Workspace workspace = allocate_workspace(problem, schedule, gradients);
 
   KernelLaunch helpers(problem);

@@ -45,17 +45,6 @@ int64_t elements_per_launch(const Problem& problem, const Gradients& gradients) 
   return count;
 }
 
-std::optional<Refusal> preference_refusal(const Problem& problem, const AsmKind& kind,
-                                          int64_t elements_per_launch) {
-  if (kind.architecture == "gfx942" && kind.is_fp16) {
-    return "AITER's float16 kernels for gfx942 round toward zero, so they run only when forced";
-  }
-  if (problem.most_keys() <= kLongestShortSequence) {
-    return c10::str("it is not expected to be faster for Sk up to ", kLongestShortSequence);
-  }
-  return speed_refusal(problem, elements_per_launch);
-}
-
 }  // namespace
 
 std::array<int64_t, 4> strides_of_parts(const Problem& problem, const at::Tensor& grad_key,
@@ -104,7 +93,7 @@ std::variant<AsmBackwardSchedule, Refusal> schedule_asm_backward(const Problem& 
       .elements_per_launch = elements_per_launch(problem, gradients)};
   const AsmKernel* kernel = find_asm_kernel(kind);
   if (kind.architecture == "gfx1250" &&
-      (!kernel || problem.queries - schedule.first_row != schedule.keys ||
+      (!kernel || schedule.first_row > 0 || problem.queries != schedule.keys ||
        schedule.keys % kernel->tile_rows != 0)) {
     return "AITER's backward kernels for gfx1250 need Sq = Sk, a multiple of 128";
   }
@@ -112,8 +101,9 @@ std::variant<AsmBackwardSchedule, Refusal> schedule_asm_backward(const Problem& 
     return "the gradients of one batch element are beyond the reach of 32-bit offsets";
   }
   if (must_be_faster) {
-    if (auto reason = preference_refusal(problem, kind, schedule.elements_per_launch)) {
-      return *reason;
+    if (auto reason = speed_refusal(problem, schedule.elements_per_launch)) return *reason;
+    if (problem.most_keys() <= kLongestShortSequence) {
+      return c10::str("it is not expected to be faster for Sk up to ", kLongestShortSequence);
     }
   }
   schedule.file = asm_file(*kernel);

@@ -1,0 +1,54 @@
+"""An emulated chip that has one release of AITER's files."""
+
+import contextlib
+from dataclasses import dataclass
+
+import pytest
+
+from support.aiter import chip_directory
+from support.checks import random_inputs
+from support.launch_check import checking_launches
+from support.mock_hip import skip_unless_buildable
+from torch_sdpa_rocm.testing import emulate
+
+TOP_LEFT = {"is_causal": True, "alignment": "top_left"}
+BOTTOM_RIGHT = {"is_causal": True, "alignment": "bottom_right"}
+MASKS = {"plain": {}, "top_left": TOP_LEFT, "bottom_right": BOTTOM_RIGHT}
+
+
+def on(kernels):
+    choices = [pytest.param(choice, id="-".join(map(str, choice))) for choice in kernels]
+    return pytest.mark.parametrize("asm", choices, indirect=True)
+
+
+@dataclass
+class Asm:
+    dim: int
+    takes_lengths: bool
+    emulation: object
+
+    def inputs(self, *sizes, heads_last=False, **options):
+        inputs = random_inputs(*sizes, dim=self.dim, value_dim=min(self.dim, 128), **options)
+        if heads_last:
+            return [tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in inputs]
+        return list(inputs)
+
+    @property
+    def launches(self):
+        """Those of AITER's kernels."""
+        return [launch for launch in self.emulation._stream.launches if "aiter::" in launch.kernel]
+
+
+@contextlib.contextmanager
+def emulating(source, product, dim, monkeypatch, tmp_path):
+    """MI308's files are linked into the place of MI300's."""
+    chip = product.replace("MI308", "gfx942")
+    skip_unless_buildable(chip)
+    directory = chip_directory(source, chip)
+    if product == "MI308":
+        (tmp_path / "gfx942/fmha_v3_fwd").mkdir(parents=True)
+        (tmp_path / "gfx942/fmha_v3_fwd/MI300").symlink_to(directory / "fmha_v3_fwd/MI308")
+        directory = tmp_path
+    monkeypatch.setenv("AITER_ASM_DIR", str(directory))
+    with emulate(chip) as emulation, checking_launches(emulation, is_idle=False):
+        yield Asm(dim, chip != "gfx1250", emulation)

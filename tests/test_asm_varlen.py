@@ -1,0 +1,106 @@
+"""`varlen_attention` on AITER's grouped kernels."""
+
+import itertools
+
+import pytest
+import torch
+from test_varlen import NAMES, check_packed
+
+from support.asm import emulating, on
+from support.checks import assert_accurate, assert_same
+from torch_sdpa_rocm import use_backend, varlen_attention
+from torch_sdpa_rocm.testing._accuracy import gradients_of
+
+BOTH_WAYS = [("wheel", "gfx950", 128), ("checkout", "gfx942", 128), ("checkout", "gfx950", 128)]
+
+
+@pytest.fixture
+def asm(request, monkeypatch, tmp_path):
+    with emulating(*request.param, monkeypatch, tmp_path) as asm:
+        yield asm
+
+
+def passes(asm):
+    return [launch.kernel.split("_")[1] for launch in asm.launches]
+
+
+@on(BOTH_WAYS)
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("gaps", [(0, 0), (5, 300)], ids=["tight", "gaps"])
+def test_results_and_gradients(asm, gaps, is_causal):
+    lengths = [129, 0, 1, 270, 70, 3], [129, 9, 260, 64, 0, 3]
+    check_packed(*lengths, dim=128, gaps=gaps, is_causal=is_causal)
+    assert passes(asm) == ["fwd", "fwd", "bwd"]
+
+
+def results_and_gradients(inputs, grad, offsets, longest_query, longest_key, **options):
+    offsets = torch.tensor(offsets)
+    arguments = dict(zip(NAMES, inputs, strict=True), **options)
+    arguments |= {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
+    arguments |= {"max_seqlen_q": longest_query, "max_seqlen_k": longest_key}
+    output, logsumexp = varlen_attention(**arguments)
+    gradients = gradients_of(varlen_attention, (grad, None), NAMES, **arguments)
+    return output, logsumexp.T, *gradients.values()
+
+
+@on([*BOTH_WAYS, ("wheel", "gfx942", 128), ("wheel", "gfx950", 192)])
+@pytest.mark.parametrize("options", [{"is_causal": True}, {"window_right": 9}], ids=str)
+def test_forward_on_slices_of_one_projection(asm, options):
+    tokens = torch.randn(300, 3, 2, asm.dim).bfloat16()
+    inputs = tokens[:, 0], tokens[:, 1], tokens[:, 2, :, :128]
+    offsets = torch.tensor([0, 270, 300])
+    output, logsumexp = varlen_attention(*inputs, offsets, offsets, 270, 270, **options)
+    assert set(passes(asm)) == {"fwd"}
+    for begin, end in itertools.pairwise(offsets.tolist()):
+        found, *padded = (t[begin:end].transpose(0, 1)[None] for t in (output, *inputs))
+        assert_accurate((found, logsumexp[None, :, begin:end]), *padded, **options)
+
+
+@on(BOTH_WAYS)
+@pytest.mark.parametrize(
+    ("offsets", "longest", "meant"),
+    [
+        ([0, 2**32 + 3, 9], 2**40, [0, 180, 180]),
+        ([-7, 150, 180], 150, [0, 150, 180]),
+        ([0, 150, 20, 170], 150, [0, 150, 150, 170]),
+    ],
+)
+def test_bad_offsets_are_clamped(asm, offsets, longest, meant):
+    *inputs, grad = torch.randn(4, 180, 1, 128).bfloat16()
+    # One workgroup takes all of a sequence's keys here, so even dQ repeats bit for bit.
+    expected = results_and_gradients(inputs, grad, meant, 180, 180)
+    assert_same(results_and_gradients(inputs, grad, offsets, longest, longest), expected)
+    assert passes(asm) == ["fwd", "fwd", "bwd"] * 2
+
+
+@on(BOTH_WAYS)
+@pytest.mark.parametrize("longest", [(130, 600), (600, 130)], ids=["queries", "keys"])
+def test_a_sequence_longer_than_max_seqlen_gets_nan_and_spoils_no_other(asm, longest):
+    *inputs, grad = torch.randn(4, 700, 2, 128).bfloat16()
+    for key_heads in (2, 1):
+        inputs[1:] = (tensor[:, :key_heads] for tensor in inputs[1:])
+        found = results_and_gradients(inputs, grad, [0, 130, 690], *longest, is_causal=True)
+        expected = results_and_gradients(inputs, grad, [0, 130], 130, 130, is_causal=True)
+        for result, wanted in zip(found, expected, strict=True):
+            assert result[130:690].isnan().all()
+            assert_same((result[:130], result[690:]), (wanted[:130], wanted[690:]))
+    assert passes(asm) == ["fwd", "fwd", "bwd"] * 4
+
+
+@on(BOTH_WAYS[:1])
+@pytest.mark.parametrize(
+    ("offsets", "longest", "reason"),
+    [
+        ([0], 9, "there are no queries or no keys"),
+        ([0, 9], 0, "there are no queries or no keys"),
+        ([0] * 65537, 9, "too many sequences"),
+    ],
+    ids=["none", "zero", "many"],
+)
+def test_refusals(asm, offsets, longest, reason):
+    inputs, offsets = torch.randn(3, 9, 1, 128).bfloat16(), torch.tensor(offsets)
+    with use_backend("asm"):
+        with pytest.raises(RuntimeError, match=reason):
+            varlen_attention(*inputs, offsets, offsets, longest, longest)
+        varlen_attention(*inputs, *[torch.tensor([0, 9])] * 2, 9, 9)
+    assert passes(asm) == ["fwd"]
