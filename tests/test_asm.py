@@ -5,7 +5,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.asm import BOTTOM_RIGHT, MASKS, TOP_LEFT, emulating, on
+from support.asm import (
+    BOTTOM_RIGHT,
+    MASKS,
+    TOP_LEFT,
+    emulating,
+    in_a_longer_buffer,
+    on,
+    sequence_first,
+)
 from support.checks import (
     NAN,
     assert_accurate,
@@ -109,14 +117,6 @@ def test_work_follows_the_true_lengths(asm):
     assert padded.matrix_instructions == tight.matrix_instructions
     assert padded.instructions < 1.3 * tight.instructions  # Surplus workgroups leave at once.
     assert longer.matrix_instructions > 3 * padded.matrix_instructions
-
-
-def sequence_first(tensor):
-    return tensor.permute(2, 0, 1, 3).contiguous().permute(1, 2, 0, 3)
-
-
-def in_a_longer_buffer(tensor):
-    return torch.cat([tensor, torch.full_like(tensor, NAN)], 2)[:, :, : tensor.shape[2]]
 
 
 @on(GFX9)

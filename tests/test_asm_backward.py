@@ -5,8 +5,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.asm import BOTTOM_RIGHT, MASKS, TOP_LEFT, emulating, on
-from support.checks import NAN, check_gradients, random_grads, with_tensors
+from support.asm import (
+    BOTTOM_RIGHT,
+    MASKS,
+    TOP_LEFT,
+    by_row,
+    emulating,
+    in_a_longer_buffer,
+    on,
+    sequence_first,
+)
+from support.checks import check_gradients, random_grads, with_tensors
 from torch_sdpa_rocm import attention, use_backend
 from torch_sdpa_rocm.testing._accuracy import fill_padding, gradient_inaccuracy, gradients_of
 
@@ -54,24 +63,19 @@ def check(asm, inputs, *, uses=(True, True), layout=None, launches=1, **options)
     assert gradient_inaccuracy(gradients, grads, **arguments) is None
 
 
-def heads_last(tensor):
-    return tensor.transpose(1, 2).contiguous().transpose(1, 2)
-
-
-def sequence_first(tensor):
-    return tensor.permute(2, 0, 1, 3).contiguous().permute(1, 2, 0, 3)
-
-
-def in_a_longer_buffer(tensor):
-    return torch.cat([tensor, torch.full_like(tensor, NAN)], 2)[:, :, : tensor.shape[2]]
-
-
 @on(GFX9)
 @DTYPES
 @pytest.mark.parametrize("mask", MASKS)
 def test_dense(asm, mask, dtype):
     for queries, keys in [(641, 641), (70, 530), (530, 33)]:
         check(asm, asm.inputs(1, 1, queries, keys, dtype=dtype), **MASKS[mask])
+
+
+@on([("checkout", "gfx950", 128)])
+def test_the_file_that_overruns_a_part_tile_gets_only_whole_ones(asm):
+    for queries, keys in [(512, 512), (200, 200), (300, 300), (400, 300)]:
+        check(asm, asm.inputs(2, 4, queries, keys, key_heads=2), **BOTTOM_RIGHT)
+    assert [launch.kernel.endswith("group") for launch in asm.launches] == [False] * 2 + [True] * 2
 
 
 @on(EVERY)
@@ -140,14 +144,8 @@ def test_fp16_follows_a_generated_forward(asm):
     assert forward == "forward_fp16_d128" and backward.startswith("aiter::fmha_bwd_hd128_fp16")
 
 
-def fused(query, key, value):
-    return (
-        torch.cat([query, key, value], 1)
-        .transpose(1, 2)
-        .contiguous()
-        .transpose(1, 2)
-        .split([query.shape[1], key.shape[1], value.shape[1]], 1)
-    )
+def fused(*inputs):
+    return by_row(torch.cat(inputs, 1)).split([tensor.shape[1] for tensor in inputs], 1)
 
 
 def each(*layouts):
@@ -157,10 +155,10 @@ def each(*layouts):
 # The inputs, dO, and how many of the four a padded call copies.
 LAYOUTS = {
     "bhsd": (each(None, None, None), None, 0),
-    "bshd": (each(*[heads_last] * 3), heads_last, 0),
-    "fused": (fused, heads_last, 0),
-    "only_q_by_row": (each(heads_last, None, None), heads_last, 0),
-    "unlike_values": (each(None, None, heads_last), heads_last, 2),
+    "bshd": (each(*[by_row] * 3), by_row, 0),
+    "fused": (fused, by_row, 0),
+    "only_q_by_row": (each(by_row, None, None), by_row, 0),
+    "unlike_values": (each(None, None, by_row), by_row, 2),
     "sliced": (each(*[in_a_longer_buffer] * 3), None, 3),
     "sbhd": (each(*[sequence_first] * 3), sequence_first, 4),
     "transposed_grad": (each(None, None, None), lambda t: t.mT.contiguous().mT, 1),

@@ -56,7 +56,11 @@ def test_info_says_how_to_get_aiter_and_what_it_found(tmp_path):
     assert "not found. For AMD's ASM kernels, install" in run_command("info").stdout
     (copy_of_the_wheel(tmp_path) / PLAIN).write_bytes(b"")
     shown = run_command("info", AITER_ASM_DIR=tmp_path).stdout
-    assert "trusted files: 7 (amd-aiter 0.1.7.post2.dev18)" in shown and "it is empty" in shown
+    assert "7 (amd-aiter 0.1.7.post2.dev18) forward, none backward" in shown
+    assert "it is empty" in shown
+    whole = run_command("info", AITER_ASM_DIR=wheel_directory())
+    assert "forward, 12 (amd-aiter 0.1.7.post2.dev18) backward" in whole.stdout
+    assert whole.returncode == 0 and whole.stdout.count("of an older release") == 1
 
 
 def test_the_table_holds_exactly_the_files_of_its_releases(monkeypatch):
@@ -64,7 +68,7 @@ def test_the_table_holds_exactly_the_files_of_its_releases(monkeypatch):
         monkeypatch.setenv("AITER_ASM_DIR", str(chip_directory(source, "gfx950")))
         files = [examine(kernel) for kernel in native.asm_catalog()]
         listed = {digest for digest, row in known_files().items() if release in row["release"]}
-        assert {file.sha256 for file in files if file.state != "missing"} == listed
+        assert {file.sha256 for file in files if file.code} == listed
 
 
 DAMAGE = {

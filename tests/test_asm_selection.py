@@ -1,12 +1,17 @@
 """Which calls reach AITER's kernels, and the reason for each that does not."""
 
+import contextlib
+import re
+
 import pytest
 import torch
 from expecttest import assert_expected_inline
 
 from support.aiter import wheel_directory
-from support.checks import check_call, random_inputs, with_tensors
-from torch_sdpa_rocm import explain
+from support.checks import check_call, check_gradients, random_inputs, with_tensors
+from support.mock_hip import device_of
+from torch_sdpa_rocm import explain, use_backend
+from torch_sdpa_rocm._extension import native
 from torch_sdpa_rocm.testing import emulate
 
 
@@ -109,3 +114,100 @@ def test_asm_is_chosen_unasked(chip, options):
         explanation = explain(*inputs, **with_tensors(options))
     assert explanation.backend == "asm" and emulation.launches == explanation.kernels * 2
     assert explanation.declined["generated"] == "the ASM kernels are expected to be faster"
+
+
+class WentGenerated(Exception):
+    """Saves compiling the generated kernels."""
+
+
+def only_asm_helpers(hip, architecture, spec):
+    if "asm" not in spec:
+        raise WentGenerated
+    return hip.find_kernel(architecture, spec)
+
+
+def backward_of(hip, capfd, inputs, options, chip="gfx950", wanted=(True, True, True)):
+    """The launches, which are not executed, or the logged reason against ASM."""
+    hip.most_workgroups, hip.launches = 0, []
+    output, logsumexp = torch.empty_like(inputs[0]), torch.empty(inputs[0].shape[:3])
+    native.set_kernel_source(lambda *request: only_asm_helpers(hip, *request))
+    with hip.standing_in(device_of(chip)), contextlib.suppress(WentGenerated):
+        torch.ops._sdpa_rocm.attention_backward(
+            output, None, output, logsumexp, [*wanted, False], *inputs, **options
+        )
+    reason = capfd.readouterr().err.partition("backward declined asm: ")[2].strip()
+    ran = " ".join(launch.kernel for launch in hip.launches)
+    return reason or re.sub(
+        r"fmha_v3_bwd/bwd_hd128_|_a32\w*pssk(ddv)?|\.co|backward_|_bf16_d128", "", ran
+    )
+
+
+def test_backward_table(hip, capfd, monkeypatch):
+    monkeypatch.setenv("SDPA_ROCM_LOG", "1")
+    usual = query, key, value = shaped()
+    lengths, causal = torch.tensor([300, 7]), {"is_causal": True}
+    calls = {
+        "dense": (usual, {}),
+        "causal": (usual, causal),
+        "grouped heads": ([query, key[:, :1], value[:, :1]], {}),
+        "top left, Sq > Sk": (shaped(keys=200), {**causal, "alignment": "top_left"}),
+        "top left, Sq < Sk": (shaped(keys=400), {**causal, "alignment": "top_left"}),
+        "key_lengths": (usual, {"key_lengths": lengths}),
+        "key_lengths, causal": (usual, {"key_lengths": lengths, **causal}),
+        "both lengths, causal": (
+            usual,
+            {"key_lengths": lengths, "query_lengths": lengths, **causal},
+        ),
+        "diagonal_offsets": (usual, {"diagonal_offsets": lengths, **causal}),
+        "fp32": (shaped(dtype=torch.float32), {}),
+        "D 64": (shaped(dim=64), {}),
+        "softcap": (usual, {"softcap": 30.0}),
+        "one row": (shaped(queries=1), {}),
+        "few rows": (shaped(queries=128), {}),
+        "few keys": (shaped(keys=128), {}),
+        "large": (shaped(1, 64, 2**17, 129), {}),
+        "no dV": (usual, {}, "gfx950", (True, True, False)),
+        "gfx1250": (usual, {}, "gfx1250"),
+    }
+    rows = [f"{name}: {backward_of(hip, capfd, *call)}" for name, call in calls.items()]
+    torch.use_deterministic_algorithms(True)
+    try:
+        with use_backend("asm"):
+            rows.append(f"deterministic: {backward_of(hip, capfd, usual, {})}")
+    finally:
+        torch.use_deterministic_algorithms(False)
+    with use_backend("generated"):
+        assert backward_of(hip, capfd, usual, {}) == ""
+    assert_expected_inline(
+        "\n".join(rows),
+        """\
+dense: asm_rows bf16 asm_query
+causal: asm_rows bf16_causal_br asm_query
+grouped heads: asm_rows bf16 asm_query asm_keys
+top left, Sq > Sk: asm_rows bf16_causal asm_query
+top left, Sq < Sk: asm_rows bf16_causal_br asm_query asm_keys
+key_lengths: asm_rows asm_prepare bf16_group asm_query asm_keys
+key_lengths, causal: asm_rows asm_prepare bf16_causal_group asm_query asm_keys
+both lengths, causal: asm_rows asm_prepare bf16_causal_br_group asm_query asm_keys
+diagonal_offsets: AITER's backward kernels need a diagonal through the first key or the last
+fp32: AITER has no backward kernel for float32 with D 128 and Dv 128 on gfx950
+D 64: AITER has no backward kernel for bfloat16 with D 64 and Dv 64 on gfx950
+softcap: AITER's kernels take no softcap
+one row: AITER's backward kernels would misread the heads of a single row
+few rows: it is not expected to be faster for Sq up to 128
+few keys: it is not expected to be faster for Sk up to 128
+large: the gradients of one batch element are beyond the reach of 32-bit offsets
+no dV: AITER's kernels compute all of dQ, dK and dV, and not all are wanted
+gfx1250: AITER's backward kernels for gfx1250 need Sq = Sk, a multiple of 128
+deterministic: AITER's kernels add up dQ in no fixed order, and deterministic algorithms are on""",
+    )
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_wheel_trains_on_gfx942_with_the_generated_backward(capfd, monkeypatch):
+    monkeypatch.setenv("SDPA_ROCM_LOG", "1")
+    with emulate("gfx942") as emulation, use_backend("asm"):
+        for _ in range(2):
+            check_gradients(*random_inputs(queries=20, dim=128))
+    assert emulation.launches[-2:] == ["backward_query_bf16_d128", "backward_keys_bf16_d128"]
+    assert capfd.readouterr().err.count("are of an older release") == 1

@@ -57,6 +57,7 @@ CASES = {
     "literal_is_signed": ("gfx942", "v_mov_b64 v[4:5], 0\n v_cmp_lt_i64 vcc, 0x80000000, v[4:5]\n v_cndmask_b32 v2, 0, v0, vcc", lambda n: n),
     "carry": ("gfx942", "v_add_co_u32 v3, vcc, -8, v0\n v_addc_co_u32 v2, vcc, 0, v2, vcc", lambda n: 99 + (n >= 8)),
     "buffer_range_by_dword": ("gfx942", "s_mov_b64 s[8:9], s[6:7]\n s_mov_b32 s10, 40\n s_mov_b32 s11, 0x20000\n buffer_load_dwordx2 v[2:3], v1, s[8:11], 8 offen\n v_add_u32 v2, v2, v3", lambda n: 2 * n + 5 if n < 7 else 9 * (n == 7)),
+    "pack_toward_zero": ("gfx942", "v_mov_b32 v3, 0xbf803fff\n v_mov_b32 v4, 0x49000000\n v_cvt_pkrtz_f16_f32 v2, v3, v4", lambda n: 0x7BFF_BC01),
     "scaled_offset": ("gfx1250", "global_load_b32 v2, v0, s[6:7] scale_offset", lambda n: n),
     "ended_waves_leave_the_barrier": ("gfx942", "v_readfirstlane_b32 s8, v0\n s_cmp_eq_u32 s8, 0\n s_cbranch_scc0 past\n s_barrier\n past:", lambda n: 99),
 }  # fmt: skip
@@ -68,6 +69,30 @@ def test_instruction(name):
     waves = 2 if "barrier" in name else 1
     output = run_assembly(chip, f"v_mov_b32 v2, 99\n {body}\n {STORE}", waves=waves)
     assert output.tolist() == [expected(lane) for lane in range(waves * LANES[chip])]
+
+
+ATOMIC = """
+    s_mov_b64 s[8:9], s[4:5]
+    s_mov_b32 s10, 8
+    s_mov_b32 s11, 0x20000
+    v_cvt_f32_u32 v2, v0
+    v_and_b32 v3, 12, v1
+    buffer_atomic_add_f32 v2, v3, s[8:11], 0 offen
+""".rstrip()
+
+
+def test_an_atomic_adds_every_lane_in_range():
+    sums = run_assembly("gfx942", ATOMIC, output=torch.ones(4), grid=(2, 1, 1))
+    assert sums.tolist() == [1 + 2 * sum(range(0, 64, 4)), 1 + 2 * sum(range(1, 64, 4)), 1, 1]
+    with pytest.raises(RuntimeError, match="returns the old value"):
+        run_assembly("gfx942", f"{ATOMIC} sc0")
+
+
+def test_the_mode_register_may_be_read_but_not_used():
+    read = "s_mov_b32 s8, 0\n s_getreg_b32 s8, hwreg(HW_REG_WAVE_MODE)"
+    assert run_assembly("gfx1250", f"{read}\n v_mov_b32 v2, 7\n {STORE}")[0] == 7
+    with pytest.raises(RuntimeError, match="depends on an uninitialised read"):
+        run_assembly("gfx1250", f"{read}\n v_mov_b32 v2, s8\n {STORE}")
 
 
 @pytest.mark.parametrize(("denormals", "bits"), [(0, 0), (3, 2)])

@@ -44,6 +44,16 @@ def patch(path, pattern, word, skip=0):
     path.write_bytes(code)
 
 
+def patch_load(path, right, wrong):
+    """Has the kernel load another argument in place of one."""
+    code = path.read_bytes()
+    listing = disassemble(code, "gfx950")
+    (load,) = re.findall(rf"s_load_dword s\d+, s\[0:1\], {right:#x} *// \w+: (\w+)", listing)
+    path.write_bytes(
+        code.replace(*(struct.pack("<2I", int(load, 16), at) for at in (right, wrong)))
+    )
+
+
 def run_qualify(*options):
     result = run_command("qualify", "--emulate", "gfx950", "--json", *options)
     files = {file["path"].rpartition("/")[2]: file for file in json.loads(result.stdout)["files"]}
@@ -85,12 +95,27 @@ def test_files_that_compute_wrongly_are_rejected(folder):
         assert explain(*random_inputs(queries=200, dim=128)).backend == "generated"
 
 
+def test_backward_files_are_tried_on_their_gradients(folder):
+    sound, wrong = (f"bwd_hd128_bf16_{mask}a32_psskddv_group.co" for mask in ("causal_", ""))
+    backward = folder.with_name("fmha_v3_bwd")
+    backward.mkdir()
+    for name in (sound, wrong):
+        code = (wheel_directory() / "gfx950/fmha_v3_bwd" / name).read_bytes()
+        (backward / name).write_bytes(code + b"a later release")
+    # dO is read with the row stride of Q.
+    patch_load(backward / wrong, 0x1E0, 0xF0)
+    result, files = run_qualify()
+    assert (result.returncode, files[sound]["state"]) == (1, "trusted")
+    assert files[wrong]["state"] == "rejected" and "unlike strides" in files[wrong]["reason"]
+
+
+def test_older_backward_files_do_not_fail_it():
+    result = run_command("qualify", "--emulate", "gfx942", AITER_ASM_DIR=wheel_directory())
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 def test_a_file_that_takes_the_keys_strides_for_the_values_is_rejected(folder):
-    code = (folder / DENSE).read_bytes()
-    listing = disassemble(code, "gfx950")
-    (load,) = re.findall(r"s_load_dword s\d+, s\[0:1\], 0x150 *// \w+: (\w+)", listing)
-    right, wrong = (struct.pack("<2I", int(load, 16), offset) for offset in (0x150, 0xC0))
-    (folder / DENSE).write_bytes(code.replace(right, wrong))
+    patch_load(folder / DENSE, 0x150, 0xC0)
     assert "unlike strides" in run_qualify()[1][DENSE]["reason"]
 
 

@@ -21,6 +21,7 @@ class AsmKernel:
     is_backward: bool
     is_fp16: bool
     is_top_left: bool
+    tile_rows: int
     file: str
     def defect_of(self, image: bytes, /) -> str | None: ...
     def has_older_arguments(self, image: bytes, /) -> bool: ...

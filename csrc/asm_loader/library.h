@@ -16,6 +16,7 @@ struct AsmFile {
   std::optional<std::string> refusal;
   std::vector<char> image;
   bool needs_plain_order;
+  bool needs_whole_key_tiles;
 };
 
 struct AsmPlan {

@@ -4,9 +4,10 @@ import contextlib
 from dataclasses import dataclass
 
 import pytest
+import torch
 
 from support.aiter import chip_directory
-from support.checks import random_inputs
+from support.checks import NAN, random_inputs
 from support.launch_check import checking_launches
 from support.mock_hip import skip_unless_buildable
 from torch_sdpa_rocm.testing import emulate
@@ -14,6 +15,18 @@ from torch_sdpa_rocm.testing import emulate
 TOP_LEFT = {"is_causal": True, "alignment": "top_left"}
 BOTTOM_RIGHT = {"is_causal": True, "alignment": "bottom_right"}
 MASKS = {"plain": {}, "top_left": TOP_LEFT, "bottom_right": BOTTOM_RIGHT}
+
+
+def by_row(tensor):
+    return tensor.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def sequence_first(tensor):
+    return tensor.permute(2, 0, 1, 3).contiguous().permute(1, 2, 0, 3)
+
+
+def in_a_longer_buffer(tensor):
+    return torch.cat([tensor, torch.full_like(tensor, NAN)], 2)[:, :, : tensor.shape[2]]
 
 
 def on(kernels):
@@ -30,7 +43,7 @@ class Asm:
     def inputs(self, *sizes, heads_last=False, **options):
         inputs = random_inputs(*sizes, dim=self.dim, value_dim=min(self.dim, 128), **options)
         if heads_last:
-            return [tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in inputs]
+            return [by_row(tensor) for tensor in inputs]
         return list(inputs)
 
     @property

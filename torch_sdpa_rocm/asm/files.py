@@ -12,7 +12,7 @@ from .locations import HOW_TO_GET_AITER, asm_directory
 from .verdicts import read_verdict
 
 # A file that is not in the table is tried, and then used, as if it had every known quirk.
-ALL_QUIRKS = frozenset({"plain_order"})
+ALL_QUIRKS = frozenset({"plain_order", "whole_key_tiles"})
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._C import AsmKernel
+from ..asm.files import AsmFile
 from ._accuracy import fill_padding
 
 GUARD_ELEMENTS = 1 << 16
@@ -48,22 +49,28 @@ GROUPED_CASES = [
 ]
 
 
-def _fitted_to_backward(case: Case, kernel: AsmKernel) -> Case:
-    """Changes the sizes to some for which the dispatcher picks this kernel."""
-    shorter, longer = sorted((case.queries, case.keys))
+def _fitted_to_backward(case: Case, file: AsmFile) -> Case:
+    """Changes the sizes to some for which the dispatcher picks this file."""
+    kernel, queries, keys = file.kernel, case.queries, case.keys
+    if kernel.is_grouped:
+        if kernel.is_top_left and case.key_starts:
+            return case._replace(key_lengths=[keys] * len(case.key_starts))
+        return case
+
+    tile = kernel.tile_rows
     if kernel.architecture == "gfx1250":
-        whole_tiles = -(-longer // 128) * 128
-        return case._replace(queries=whole_tiles, keys=whole_tiles)
-    if kernel.is_top_left and not kernel.is_grouped:
-        return case._replace(queries=longer + (shorter == longer) * 256, keys=max(shorter, 2))
-    if kernel.is_top_left and case.key_starts:
-        return case._replace(key_lengths=[case.keys] * len(case.key_starts))
-    return case
+        queries = keys = math.ceil(max(queries, keys) / tile) * tile
+    elif "whole_key_tiles" in file.quirks and keys > tile:
+        keys = keys // tile * tile
+    if kernel.is_top_left:
+        keys = max(keys, 2)
+        queries = max(queries, keys + 9)
+    return case._replace(queries=queries, keys=keys)
 
 
-def cases_for(kernel: AsmKernel) -> list[Case]:
-    cases = GROUPED_CASES if kernel.is_grouped else DENSE_CASES
-    return [_fitted_to_backward(case, kernel) for case in cases] if kernel.is_backward else cases
+def cases_for(file: AsmFile) -> list[Case]:
+    cases = GROUPED_CASES if file.kernel.is_grouped else DENSE_CASES
+    return [_fitted_to_backward(case, file) for case in cases] if file.kernel.is_backward else cases
 
 
 def guarded(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:

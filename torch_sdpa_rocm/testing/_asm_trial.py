@@ -123,7 +123,7 @@ def main(kernel_index: str, sha256: str, device: str) -> None:
         raise RuntimeError(f"{file.path} has changed meanwhile")
     torch.manual_seed(0)
     with _dispatching_to(file, device):
-        for case in cases_for(file.kernel):
+        for case in cases_for(file):
             if failure := _failure_of(case, file.kernel):
                 return _say(failure=f"{case.name}: {failure}")
     return _say(failure=None)

@@ -84,7 +84,7 @@ Workspace allocate_workspace(const Problem& problem, const AsmBackwardSchedule& 
   const auto parts_of = [&](const at::Tensor& gradient) {
     if (!needs_parts) return gradient;
     return at::empty_strided({problem.batch, problem.heads, problem.keys, width},
-                             strides_of_parts(problem, gradients.key, problem.batch),
+                             strides_of_parts(problem, gradients.key, problem.batch, is_grouped),
                              gradient.options());
   };
   return {terms(), terms(),

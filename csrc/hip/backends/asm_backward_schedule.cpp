@@ -39,7 +39,7 @@ int64_t elements_per_launch(const Problem& problem, const Gradients& gradients) 
   }
   for (; count > 0; count /= 2) {
     const Layout parts({count, problem.heads, problem.keys, problem.head_dim},
-                       strides_of_parts(problem, gradients.key, count));
+                       strides_of_parts(problem, gradients.key, count, /*is_grouped=*/true));
     if ((count - 1) * parts.batch + parts.element_span < kOffsetLimit) break;
   }
   return count;
@@ -48,11 +48,11 @@ int64_t elements_per_launch(const Problem& problem, const Gradients& gradients) 
 }  // namespace
 
 std::array<int64_t, 4> strides_of_parts(const Problem& problem, const at::Tensor& grad_key,
-                                        int64_t elements) {
+                                        int64_t elements, bool is_grouped) {
   // In units of one head's keys, element b starts at b * step and head h lies h * gap further.
   // No two meet if the gap is at least the count of elements and shares no factor with the step.
   const int64_t head = problem.keys * problem.head_dim;
-  const bool shares_starts = has_device_lengths(problem) && elements > 1;
+  const bool shares_starts = is_grouped && elements > 1;
   const int64_t step = shares_starts ? grad_key.stride(0) / row_stride(grad_key) / problem.keys : 1;
   int64_t gap = elements;
   while (std::gcd(gap, step) > 1) ++gap;
@@ -107,6 +107,13 @@ std::variant<AsmBackwardSchedule, Refusal> schedule_asm_backward(const Problem& 
     }
   }
   schedule.file = asm_file(*kernel);
+  const bool ends_in_a_part_tile =
+      schedule.keys > kernel->tile_rows && schedule.keys % kernel->tile_rows != 0;
+  if (!kind.is_grouped && !schedule.file->refusal && schedule.file->needs_whole_key_tiles &&
+      ends_in_a_part_tile) {
+    kind.is_grouped = true;
+    schedule = {asm_file(*find_asm_kernel(kind)), 0, problem.keys, schedule.elements_per_launch};
+  }
   if (schedule.file->refusal) return *schedule.file->refusal;
   return schedule;
 }

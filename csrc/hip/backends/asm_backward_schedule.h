@@ -23,9 +23,9 @@ std::variant<AsmBackwardSchedule, Refusal> schedule_asm_backward(const Problem& 
                                                                  const Gradients& gradients,
                                                                  bool must_be_faster);
 
-// For the [elements, Hq, Sk, D] parts of dK or dV, one for each head of the query. Its elements
-// start on the same rows as those of `grad_key`, which is dense.
+// For the [elements, Hq, Sk, D] parts of dK or dV, one for each head of the query. For a
+// grouped kernel its elements start on the same rows as those of `grad_key`, which is dense.
 std::array<int64_t, 4> strides_of_parts(const Problem& problem, const at::Tensor& grad_key,
-                                        int64_t elements);
+                                        int64_t elements, bool is_grouped);
 
 }  // namespace sdpa_rocm

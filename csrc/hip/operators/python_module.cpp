@@ -45,7 +45,8 @@ void set_python_asm_source(py::function source) {
     return AsmFile{kernel,
                    file.attr("refusal").cast<std::optional<std::string>>(),
                    {code.begin(), code.end()},
-                   quirks.contains("plain_order")};
+                   quirks.contains("plain_order"),
+                   quirks.contains("whole_key_tiles")};
   });
 }
 
@@ -60,6 +61,7 @@ void define_asm_catalog(py::module_& module) {
       .def_readonly("is_backward", &AsmKernel::is_backward)
       .def_readonly("is_fp16", &AsmKernel::is_fp16)
       .def_readonly("is_top_left", &AsmKernel::is_top_left)
+      .def_readonly("tile_rows", &AsmKernel::tile_rows)
       .def_readonly("file", &AsmKernel::file)
       .def("defect_of", &asm_file_defect)
       .def("has_older_arguments", &has_older_arguments);
