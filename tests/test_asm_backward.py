@@ -184,9 +184,15 @@ def test_layouts(asm, name, heads):
 
 
 @on(EVERY)
-def test_a_query_whose_heads_overlap(asm):
-    query, key, value = asm.inputs(1, 3, 128)
-    check(asm, [query.as_strided(query.shape, (0, 128, 128, 1)), key, value])
+@pytest.mark.parametrize(
+    "strides",
+    [(2**16, 128, 128, 1), (128, 2**16, 128, 1), (2**30, 2**16, 128, 1)],
+    ids=["heads_overlap", "elements_overlap", "elements_2_gib_apart"],
+)
+def test_a_query_whose_strides_the_kernels_would_misjudge(asm, strides):
+    query, key, value = asm.inputs(2, 2, 128)
+    spread = torch.empty_strided(query.shape, strides, dtype=query.dtype).normal_()
+    check(asm, [spread, key, value])
 
 
 @on(EVERY)

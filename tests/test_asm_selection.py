@@ -193,7 +193,7 @@ diagonal_offsets: AITER's backward kernels need a diagonal through the first key
 fp32: AITER has no backward kernel for float32 with D 128 and Dv 128 on gfx950
 D 64: AITER has no backward kernel for bfloat16 with D 64 and Dv 64 on gfx950
 softcap: AITER's kernels take no softcap
-one row: AITER's backward kernels would misread the heads of a single row
+one row: AITER's backward kernels need more than one row
 few rows: it is not expected to be faster for Sq up to 128
 few keys: it is not expected to be faster for Sk up to 128
 large: the gradients of one batch element are beyond the reach of 32-bit offsets

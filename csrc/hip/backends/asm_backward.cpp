@@ -31,12 +31,16 @@ Plans load_plans(const Problem& problem, const std::shared_ptr<const AsmFile>& f
           helper("backward_asm_keys")};
 }
 
-// If the head stride of Q or dO, as a signed number, is at most the row stride, a kernel takes the
-// heads to lie within a row, and shortens each head's range by its offset.
-bool has_plain_heads(const at::Tensor& tensor) {
-  const int64_t head = used_stride(tensor, 1), row = row_stride(tensor);
-  if (head > row) return head * tensor.element_size() <= std::numeric_limits<int32_t>::max();
-  return (tensor.size(1) - 1) * head + tensor.size(3) <= row;
+// If a head or batch stride of Q or dO, as a signed number, is at most the row stride, gfx950's
+// kernels take that dimension to lie within a row, and shorten their range by its offset.
+bool keeps_its_range(const at::Tensor& tensor) {
+  int64_t within_a_row = tensor.size(3);
+  for (const int dim : {0, 1}) {
+    const int64_t stride = used_stride(tensor, dim);
+    if (stride * tensor.element_size() > std::numeric_limits<int32_t>::max()) return false;
+    if (stride <= row_stride(tensor)) within_a_row += (tensor.size(dim) - 1) * stride;
+  }
+  return within_a_row <= row_stride(tensor);
 }
 
 bool is_readable_with(const at::Tensor& gradient, const at::Tensor& tensor, bool is_grouped) {
@@ -51,7 +55,7 @@ void make_readable(Problem& problem, at::Tensor& grad_output, const Gradients& g
     tensor = at::empty_strided(tensor.sizes(), like.strides(), tensor.options()).copy_(tensor);
   };
   for (at::Tensor* rows : {&problem.query, &grad_output}) {
-    if (!is_readable_with(gradients.query, *rows, is_grouped) || !has_plain_heads(*rows)) {
+    if (!is_readable_with(gradients.query, *rows, is_grouped) || !keeps_its_range(*rows)) {
       copy(*rows, gradients.query);
     }
   }
@@ -93,7 +97,7 @@ Workspace allocate_workspace(const Problem& problem, const AsmBackwardSchedule& 
           parts_of(gradients.key), parts_of(gradients.value)};
 }
 
-// A single row that is left of many keeps their stride, which has_plain_heads() went by.
+// A single row that is left of many keeps their stride, which keeps_its_range() went by.
 AsmRows given_asm_rows(const at::Tensor& all, const at::Tensor& given) {
   AsmRows rows = asm_rows(all);
   rows.data = given.const_data_ptr();

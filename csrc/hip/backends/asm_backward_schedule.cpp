@@ -75,9 +75,8 @@ std::variant<AsmBackwardSchedule, Refusal> schedule_asm_backward(const Problem& 
   if (!gradients.query.defined() || !gradients.key.defined() || !gradients.value.defined()) {
     return "AITER's kernels compute all of dQ, dK and dV, and not all are wanted";
   }
-  if (problem.queries == 1 && problem.heads > 1) {
-    return "AITER's backward kernels would misread the heads of a single row";
-  }
+  // They tell a layout from its strides, which one row leaves ambiguous.
+  if (problem.queries == 1) return "AITER's backward kernels need more than one row";
   if (auto reason = input_refusal(problem)) return *reason;
 
   const RowRuns runs = row_runs(problem);
