@@ -1,5 +1,7 @@
 """AITER's backward kernels behind the dispatcher meet the contract."""
 
+import argparse
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -16,8 +18,12 @@ from support.asm import (
     sequence_first,
 )
 from support.checks import check_gradients, random_grads, with_tensors
+from support.mock_hip import skip_unless_buildable
 from torch_sdpa_rocm import attention, use_backend
+from torch_sdpa_rocm._commands import kernel_batch
+from torch_sdpa_rocm.generator.store import find_kernel
 from torch_sdpa_rocm.testing._accuracy import fill_padding, gradient_inaccuracy, gradients_of
+from torch_sdpa_rocm.testing._audit import audit_kernel
 
 # The wheel's files for gfx942 take other arguments.
 GFX9 = [("wheel", "gfx950", 128), ("checkout", "gfx942", 128), ("checkout", "gfx950", 128)]
@@ -270,3 +276,16 @@ def test_random_calls(asm):
         check(asm, inputs, **options, **MASKS[draw(st.sampled_from(list(MASKS)))])
 
     check_drawn()
+
+
+@pytest.mark.parametrize(("chip", "count"), [("gfx942", 6), ("gfx950", 6), ("gfx1250", 3)])
+def test_a_bundle_for_training_holds_the_helpers_and_they_pass_the_audit(chip, count):
+    skip_unless_buildable(chip)
+    parser = argparse.ArgumentParser()
+    kernel_batch.add_kernel_arguments(parser)
+    specs = kernel_batch.specs_for(chip, parser.parse_args(["--backward"]))
+    helpers = {spec for spec in specs if spec.kind.startswith("backward_asm")}
+    assert len(helpers) == count
+    for spec in helpers:
+        report = audit_kernel(find_kernel(chip, spec))
+        assert (report["problems"], report["vector_spills"]) == ([], 0)

@@ -91,6 +91,13 @@ def _requested_specs(arguments: argparse.Namespace) -> list[KernelSpec]:
     return specs
 
 
+def specs_for(architecture: str, arguments: argparse.Namespace) -> list[KernelSpec]:
+    specs = _requested_specs(arguments)
+    # AITER's backward kernels serve only this head dimension.
+    trained = [s.dtype for s in specs if arguments.backward and s.head_dim == s.value_dim == 128]
+    return specs + asm_helper_specs(architecture, trained)
+
+
 def _show_progress(done: int, total: int) -> None:
     bar = "#" * (BAR_WIDTH * done // total)
     end = "\r" if sys.stderr.isatty() and done < total else "\n"
@@ -102,14 +109,7 @@ def for_each_kernel(
     architectures: list[str],
     arguments: argparse.Namespace,
 ) -> Iterator[Result]:
-    specs = _requested_specs(arguments)
-    # AITER's backward kernels serve only this head dimension.
-    trained = [s.dtype for s in specs if arguments.backward and s.head_dim == s.value_dim == 128]
-    wanted = (
-        (architecture, spec)
-        for architecture in architectures
-        for spec in specs + asm_helper_specs(architecture, trained)
-    )
+    wanted = ((name, spec) for name in architectures for spec in specs_for(name, arguments))
     jobs = list(dict.fromkeys(wanted))
     _show_progress(0, len(jobs))
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:

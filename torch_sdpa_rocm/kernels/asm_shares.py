@@ -52,6 +52,7 @@ def find_any_place(
     C: tl.constexpr,
 ) -> Place:
     """A branch costs these kernels nothing, and halves their variants."""
+    PACKED: tl.constexpr = C.as_packed
     if packing.is_packed != 0:
         found = find_place(
             key_lengths,
@@ -62,7 +63,7 @@ def find_any_place(
             shape,
             work,
             OF_KEYS,
-            C.as_packed,
+            PACKED,
         )
         # Both branches must give the same types.
         place = Place(
