@@ -4,10 +4,10 @@ import itertools
 
 import pytest
 import torch
-from test_varlen import NAMES, check_packed
 
 from support.asm import emulating, on
 from support.checks import assert_accurate, assert_same
+from support.packing import NAMES, check_packed
 from torch_sdpa_rocm import use_backend, varlen_attention
 from torch_sdpa_rocm.testing._accuracy import gradients_of
 

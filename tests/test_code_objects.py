@@ -161,7 +161,7 @@ def test_backward_kernels(architecture, trained):
     """Building one fails if it does not fit the chip's shared memory."""
     skip_unless_buildable(architecture)
     for spec in backward_specs(trained):
-        if spec.kind in ("backward_key", "backward_value"):  # parts of "backward_keys"
+        if spec.kind in ("backward_deltas", "backward_key", "backward_value"):  # parts of others
             continue
         kernel = find_kernel(architecture, spec)
         if architecture in AMD_ARCHITECTURES:

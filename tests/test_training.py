@@ -84,6 +84,17 @@ def test_reduce_overhead_replays_with_new_lengths_and_no_sync():
     assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == 0
 
 
+def test_compiled_autograd_after_an_eager_forward():
+    inputs, lengths = leaves(2, 2), torch.tensor([16, 3])
+    expected = torch.autograd.grad(loss(*inputs, lengths), inputs)
+    with emulate("gfx950") as chip:
+        total = loss(*inputs, lengths)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        total.backward()
+    torch.testing.assert_close([t.grad for t in inputs], list(expected), atol=0.05, rtol=0.02)
+    assert chip.launches[1:] == ["backward_query_bf16_d64", "backward_keys_bf16_d64"]
+
+
 def test_export_keeps_the_operator():
     class Model(torch.nn.Module):
         forward = staticmethod(lambda query, key, value, lengths: loss(query, key, value, lengths))

@@ -60,6 +60,7 @@ namespace ours = sdpa_rocm::cuda;
 SDPA_ROCM_CUDA_FUNCTIONS(CHECK_FUNCTION)
 static_assert(ours::kSuccess == CUDA_SUCCESS);
 static_assert(ours::kCaptureStatusNone == CU_STREAM_CAPTURE_STATUS_NONE);
+static_assert(ours::kMultiprocessorCount == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
 static_assert(ours::kComputeCapabilityMajor == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
 static_assert(ours::kComputeCapabilityMinor == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
 static_assert(ours::kMaxDynamicSharedBytes == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);

@@ -1,5 +1,6 @@
 """Inputs for the forward suite, and the checks on each of its calls."""
 
+import contextlib
 import math
 
 import torch
@@ -92,6 +93,15 @@ def check_gradients(query, key, value, wanted=None, **options):
     gradients = gradients_of(attention, grads, wanted, **arguments)
     assert gradient_inaccuracy(gradients, grads, **arguments) is None
     return gradients
+
+
+@contextlib.contextmanager
+def deterministic(is_on=True, warn_only=False):
+    torch.use_deterministic_algorithms(is_on, warn_only=warn_only)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def assert_same(results, expected):

@@ -19,6 +19,7 @@ from ..generator.spec import (
     KernelSpec,
     asm_helper_specs,
     backward_specs,
+    hopper_specs,
 )
 
 BAR_WIDTH = 30
@@ -108,7 +109,14 @@ def for_each_kernel(
     wanted = (
         (architecture, spec)
         for architecture in architectures
-        for spec in specs + asm_helper_specs(architecture, trained)
+        for spec in specs
+        + asm_helper_specs(architecture, trained)
+        + [
+            tuned
+            for forward in specs
+            if arguments.backward
+            for tuned in hopper_specs(architecture, forward)
+        ]
     )
     jobs = list(dict.fromkeys(wanted))
     _show_progress(0, len(jobs))

@@ -10,7 +10,9 @@ from typing import Any, get_type_hints
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel, make_backend
+from triton.experimental.gluon._runtime import GluonASTSource
 
+from ..kernels.accumulator import backward_begin, backward_end
 from ..kernels.arguments import Bias, BiasGradient, Constants, Rows
 from ..kernels.asm_backward_helpers import backward_asm_keys, backward_asm_query, backward_asm_rows
 from ..kernels.asm_helpers import asm_finish, asm_prepare
@@ -19,7 +21,7 @@ from ..kernels.backward_keys import backward_keys
 from ..kernels.backward_query import backward_query, backward_rows
 from ..kernels.forward import attention_forward
 from .kernel import Kernel, source_digest
-from .spec import ELEMENT_BYTES, KernelSpec
+from .spec import ELEMENT_BYTES, TUNED_KINDS, KernelSpec
 from .targets import Target
 from .tile_table import Tiles
 from .wmma_spacing import with_wmma_spacing
@@ -28,6 +30,9 @@ SOURCES = {
     "forward": attention_forward,
     "backward_rows": backward_rows,
     "backward_query": backward_query,
+    "backward_deltas": backward_query,
+    "backward_begin": backward_begin,
+    "backward_end": backward_end,
     "backward_keys": backward_keys,
     "backward_key": backward_keys,
     "backward_value": backward_keys,
@@ -53,8 +58,30 @@ class _UncachedSource(ASTSource):
         return uuid.uuid4().hex
 
 
+class _UncachedGluonSource(_UncachedSource, GluonASTSource):
+    pass
+
+
+def source_of(spec: KernelSpec) -> Any:
+    if spec.kind != "backward_hopper":
+        return SOURCES[spec.kind]
+    # Imported late, since Gluon's names change between releases.
+    from ..kernels.hopper.backward import backward_hopper
+
+    return backward_hopper
+
+
 def triton_version() -> tuple[int, ...]:
     return tuple(int(part) for part in re.findall(r"\d+", triton.__version__)[:2])
+
+
+def why_not_buildable(spec: KernelSpec) -> str | None:
+    """Only a tuned kernel has such a reason."""
+    oldest, newest = TUNED_KINDS.get(spec.kind, (triton_version(),) * 2)
+    if oldest <= triton_version() <= newest:
+        return None
+    releases = " to ".join(".".join(map(str, version)) for version in (oldest, newest))
+    return f"{spec.name} builds on Triton {releases}, found {triton.__version__}"
 
 
 def compiler_identity() -> str:
@@ -88,6 +115,7 @@ def constants(spec: KernelSpec, tiles: Tiles) -> Constants:
         key_alignment=VECTOR_BYTES // ELEMENT_BYTES[spec.bias_dtype] if bias_in_vectors else 1,
         tile_rows=tiles.rows,
         tile_keys=tiles.keys,
+        stages=tiles.stages,
         loops=tiles.loops,
         descriptors=bool(tiles.descriptors) and rows_are_vectors,
     )
@@ -95,7 +123,7 @@ def constants(spec: KernelSpec, tiles: Tiles) -> Constants:
 
 def signature(spec: KernelSpec) -> dict[str, Any]:
     """Each parameter's Triton type; a record's is the same record, holding its fields' types."""
-    source = SOURCES[spec.kind]
+    source = source_of(spec)
     annotations = get_type_hints(source.fn)
     bias_element = "i8" if spec.bias_dtype in ("bool", "none") else spec.bias_dtype
     types: dict[str, Any] = {"logsumexp": "*fp32", "C": "constexpr"}
@@ -123,7 +151,7 @@ def alignment_promises(spec: KernelSpec) -> dict[tuple[int, int], list[list[Any]
         aligned["bias"] = (VECTOR_BYTES, ELEMENT_BYTES[spec.bias_dtype])
 
     promises = {}
-    for position, name in enumerate(SOURCES[spec.kind].arg_names):
+    for position, name in enumerate(source_of(spec).arg_names):
         if name not in aligned:
             continue
         alignment, size = aligned[name]
@@ -163,8 +191,8 @@ def run_triton(spec: KernelSpec, target: Target, tiles: Tiles) -> CompiledKernel
         if tiles.waves_per_simd > 2:  # A lane cannot have over 255 anyway.
             options["maxnreg"] = NVIDIA_REGISTERS_PER_LANE // tiles.waves_per_simd // 8 * 8
     with _compiling:
-        source = _UncachedSource(
-            SOURCES[spec.kind],
+        source = (_UncachedGluonSource if spec.kind in TUNED_KINDS else _UncachedSource)(
+            source_of(spec),
             signature(spec),
             {"C": constants(spec, tiles)},
             alignment_promises(spec),

@@ -37,7 +37,7 @@ class UnusableKernelFile(Exception):
 def source_digest() -> str:
     """Covers all that shapes a kernel, apart from its spec, its target and the compiler."""
     digest = hashlib.sha256()
-    for pattern in ("kernels/*.py", "generator/*.py", "generator/tiles/*.csv"):
+    for pattern in ("kernels/**/*.py", "generator/*.py", "generator/tiles/*.csv"):
         for path in sorted(PACKAGE.glob(pattern)):
             digest.update(hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()

@@ -9,7 +9,10 @@ SCORINGS = ("folded", "scaled", "softcap")
 BIAS_LAYOUTS = ("keys", "aligned", "strided")
 LARGEST_HEAD_DIM = 256
 # "backward_keys" gives the gradients of K and V; "backward_key" and "backward_value" give one.
-BACKWARD = ("backward_query", "backward_keys", "backward_key", "backward_value")
+# "backward_deltas" does the part of "backward_query" that the other gradients need.
+BACKWARD = ("backward_query", "backward_deltas", "backward_keys", "backward_key", "backward_value")
+# The first and last Triton that each Gluon kernel builds on. Others get the portable kernels.
+TUNED_KINDS = {"backward_hopper": ((3, 6), (3, 9))}
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class KernelSpec:
         "aligned": dense rows that are read in 16-byte vectors.
         "strided": anything else.
     kind
-        "forward", one of `backward_specs`, or one of `asm_helper_specs`, which run around AITER's.
+        "forward", or one of `backward_specs`, `hopper_specs` or `asm_helper_specs`.
     packed
         The sequences lie end to end, as in `varlen_attention`.
     """
@@ -68,6 +71,14 @@ def backward_specs(forward: KernelSpec) -> list[KernelSpec]:
         forward.dtype, width, width, scoring, kind="backward_rows", packed=forward.packed
     )
     return [*(replace(forward, kind=kind) for kind in kinds), rows]
+
+
+def hopper_specs(architecture: str, forward: KernelSpec) -> list[KernelSpec]:
+    """What `csrc/hip/backends/hopper_backward.cpp` may ask for besides."""
+    plain = KernelSpec(forward.dtype, forward.head_dim, forward.head_dim, packed=forward.packed)
+    is_built = forward == plain and forward.dtype != "fp32" and forward.head_dim in (64, 128)
+    kinds = ("backward_begin", "backward_hopper", "backward_end")
+    return [replace(forward, kind=kind) for kind in kinds if is_built and architecture == "sm_90"]
 
 
 def asm_helper_specs(architecture: str, backward_dtypes: Iterable[str] = ()) -> list[KernelSpec]:

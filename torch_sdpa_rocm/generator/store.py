@@ -15,9 +15,13 @@ from .kernel import (
     source_digest,
     write_kernel,
 )
-from .spec import KernelSpec
+from .spec import TUNED_KINDS, KernelSpec
 from .targets import find_target
 from .tile_table import choose_tiles
+
+
+class NoCompiler(RuntimeError):
+    """Triton is missing, or is a release that the kernel is not written for."""
 
 
 def bundle_directory() -> Path | None:
@@ -46,8 +50,10 @@ def has_triton() -> bool:
 
 
 def build_kernel(architecture: str, spec: KernelSpec) -> Kernel:
-    from .compiler import run_triton, to_kernel
+    from .compiler import run_triton, to_kernel, why_not_buildable
 
+    if reason := why_not_buildable(spec):
+        raise NoCompiler(f"sdpa_rocm: {reason}.")
     target = find_target(architecture)
     tiles = choose_tiles(spec, target)
     return to_kernel(run_triton(spec, target, tiles), spec, target, tiles)
@@ -84,7 +90,7 @@ def find_kernel(architecture: str, spec: KernelSpec) -> Kernel:
         elif kernel := _look_in(bundle, architecture, spec):
             return kernel
     if not has_triton():
-        raise RuntimeError(
+        raise NoCompiler(
             f"sdpa_rocm: no bundle holds {spec.name} for {architecture}, and Triton is not "
             "installed. Install it, or run this on any machine that has it and point "
             f"SDPA_ROCM_BUNDLE_DIR at the output:\n  {_precompile_command(architecture, spec)}"
@@ -107,6 +113,13 @@ def find_kernel(architecture: str, spec: KernelSpec) -> Kernel:
     return kernel
 
 
-def kernel_for_dispatcher(architecture: str, spec_json: str) -> Kernel:
-    """Called from C++ on a plan miss."""
-    return find_kernel(architecture, KernelSpec(**json.loads(spec_json)))
+def kernel_for_dispatcher(architecture: str, spec_json: str) -> Kernel | None:
+    """Called from C++ on a plan miss. None stands for a tuned kernel that cannot be had."""
+    spec = KernelSpec(**json.loads(spec_json))
+    try:
+        return find_kernel(architecture, spec)
+    except NoCompiler as reason:
+        if spec.kind not in TUNED_KINDS:
+            raise
+        warnings.warn(f"{reason}\nThe slower, portable kernels run instead.", stacklevel=1)
+        return None

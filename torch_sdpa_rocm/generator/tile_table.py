@@ -27,10 +27,13 @@ class Tiles:
 MOVING_TILES = Tiles(rows=64, keys=0, warps=4, stages=1, waves_per_simd=0, descriptors=0, loops=1)
 ASM_HELPER_TILES = replace(MOVING_TILES, rows=256)
 BIAS_TILES = Tiles(rows=32, keys=32, warps=2, stages=1, waves_per_simd=0, descriptors=0, loops=1)
-# The value of a table's `kernel` column. In "keys", `rows` counts keys and `keys` counts rows.
+# The value of a table's `kernel` column. In "keys" and "hopper", `rows` counts keys and `keys`
+# counts rows.
 TABLE_KERNELS = {
     "forward": "forward",
     "backward_query": "query",
+    "backward_deltas": "query",
+    "backward_hopper": "hopper",
     "backward_keys": "keys",
     "backward_key": "keys",
     "backward_value": "keys",

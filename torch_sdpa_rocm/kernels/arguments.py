@@ -80,6 +80,10 @@ class Slice(NamedTuple):
     pairs: Int32
 
 
+class Queue(NamedTuple):
+    taken: Words  # how many jobs have been handed out
+
+
 class Groups(NamedTuple):
     """The `[3, 4, batch + 1]` numbers that AITER's grouped kernels read.
 
@@ -155,6 +159,7 @@ class Constants:
     key_alignment: int  # of each tile's first key
     tile_rows: int
     tile_keys: int
+    stages: int
     loops: int
     descriptors: bool
 

@@ -21,7 +21,7 @@ from .arguments import (
     Slice,
     symbol_of,
 )
-from .bounds import KeySpan, Sequence, key_span, loop_limits, tile_start, transposed
+from .bounds import KeySpan, Sequence, loop_limits, row_span, tile_start, transposed
 from .dropout import HeadDropout, dropout_of_head, through_dropout
 from .gradients import load_row_terms, recompute_weights, through_soft_cap
 from .mask import key_is_kept, mask_edge_scores
@@ -131,10 +131,7 @@ def backward_keys(
         key_lengths, query_lengths, key_starts, diagonal_offsets, band, shape, work, True, C
     )
     sequence, key_head, first_key = place.sequence, place.head, place.first
-    first_kept = tl.maximum(first_key, sequence.key_start)
-    span = key_span(
-        transposed(sequence), first_kept, first_key + C.tile_rows - first_kept, C.tile_keys, 1
-    )
+    span = row_span(sequence, first_key, C)
     indices = first_key + tl.arange(0, C.tile_rows)
     kept = key_is_kept(indices, sequence.key_start, sequence.key_length)
     key_total = zero_tile(C.tile_rows, C.head_dim)

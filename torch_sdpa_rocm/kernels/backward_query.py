@@ -1,4 +1,9 @@
-"""The gradient of Q: one workgroup takes one tile of rows of one head over its keys."""
+"""The gradient of Q: one workgroup takes one tile of rows of one head over its keys.
+
+It also corrects the deltas. They start from the rounded output, and where one key takes nearly all
+of a row's weight, that rounding is as large as the gradients. A row's score gradients must sum to
+its dLSE, so what they miss that by is the error of its delta.
+"""
 
 from typing import NamedTuple
 
@@ -23,10 +28,12 @@ from .dropout import HeadDropout, dropout_of_head, through_dropout
 from .gradients import (
     RowTerms,
     compute_row_terms,
+    load_logsumexp_grads,
     recompute_weights,
     store_row_terms,
     terms_without_keys,
     through_soft_cap,
+    write_row_terms,
 )
 from .mask import mask_edge_scores, row_is_live
 from .schedule import find_place, key_rows, query_rows
@@ -39,7 +46,6 @@ class QueryTile(NamedTuple):
 
     queries: tl.tensor
     grads: tl.tensor
-    terms: RowTerms
     rows: tl.tensor
     sequence: Sequence
     span: KeySpan
@@ -47,16 +53,34 @@ class QueryTile(NamedTuple):
     dropout: HeadDropout
 
 
+class Sums(NamedTuple):
+    query_grads: tl.tensor
+    score_grads: tl.tensor
+    magnitudes: tl.tensor  # of the score gradients
+
+
+@triton.jit
+def _start_sums(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> Sums:
+    return Sums(zero_tile(ROWS, WIDTH), tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32))
+
+
+@triton.constexpr_function
+def _negligible_share(dtype: tl.dtype) -> float:
+    """Half an ulp, or in fp32 a little under what the accuracy rule allows."""
+    return 2.0 ** -min(dtype.fp_mantissa_width + 1, 18)
+
+
 @triton.jit
 def _visit_keys(
-    total: tl.tensor,
+    sums: Sums,
     tile: QueryTile,
+    terms: RowTerms,
     keys: Stream,
     values: Stream,
     bias: Bias,
     WHICH: tl.constexpr,
     C: tl.constexpr,
-) -> tl.tensor:
+) -> Sums:
     span = tile.span
     begin, end = loop_limits(span, WHICH)
     for step in range(begin, end, C.tile_keys):
@@ -74,15 +98,22 @@ def _visit_keys(
             live = row_is_live(tile.rows, tile.sequence.query_length)
             scores = apply_bias(scores, bias, tile.rows, live, first_key, span.end, C)
         scores = mask_edge_scores(scores, tile.sequence, span, tile.rows, first_key, WHICH)
-        weights = recompute_weights(scores, tile.terms.shift[:, None], tile.scoring, C)
+        weights = recompute_weights(scores, terms.shift[:, None], tile.scoring, C)
         columns = first_key + tl.arange(0, C.tile_keys)
         weight_grads = through_dropout(
             weight_grads, tile.dropout, tile.rows[:, None], columns[None, :], C
         )
-        score_grads = weights * (weight_grads - tile.terms.delta[:, None])
-        score_grads = through_soft_cap(score_grads, capped, tile.scoring, C)
-        total = tl.dot(score_grads.to(key_tile.dtype), key_tile, total, input_precision="ieee")
-    return total
+        score_grads = weights * (weight_grads - terms.delta[:, None])
+        total = sums.query_grads
+        if C.kind == "backward_query":
+            uncapped = through_soft_cap(score_grads, capped, tile.scoring, C)
+            total = tl.dot(uncapped.to(key_tile.dtype), key_tile, total, input_precision="ieee")
+        sums = Sums(
+            total,
+            sums.score_grads + tl.sum(score_grads, 1),
+            sums.magnitudes + tl.sum(tl.abs(score_grads), 1),
+        )
+    return sums
 
 
 @triton.jit(repr=symbol_of)
@@ -109,16 +140,17 @@ def backward_query(
     dropout: Dropout,
     C: tl.constexpr,
 ) -> None:
-    """Also does the work of `backward_rows`."""
+    """Also writes the row terms. As "backward_deltas" it writes nothing else."""
     place = find_place(
         key_lengths, query_lengths, key_starts, diagonal_offsets, band, shape, work, False, C
     )
     sequence, head, first_row = place.sequence, place.head, place.first
     span = key_span(sequence, first_row, C.tile_rows, C.tile_keys, C.key_alignment)
     results = query_rows(grad_query, place, head, first_row, place.queries)
-    total = zero_tile(C.tile_rows, C.head_dim)
+    sums = _start_sums(C.tile_rows, C.head_dim)
     if span.begin == span.end:
-        store_tile(results, total, C.head_dim)
+        if C.kind == "backward_query":
+            store_tile(results, sums.query_grads, C.head_dim)
         store_row_terms(terms_without_keys(C.tile_rows), shifts, deltas, place)
         return
 
@@ -126,11 +158,9 @@ def backward_query(
     grads = query_rows(grad_output, place, head, first_row, sequence.query_length)
     grad_tile = load_tile(grads, 0, C.tile_rows, C.value_dim, True)
     terms = compute_row_terms(output, grad_tile, logsumexp, grad_logsumexp, place, shape, C)
-    store_row_terms(terms, shifts, deltas, place)
     tile = QueryTile(
         load_tile(queries, 0, C.tile_rows, C.head_dim, True),
         grad_tile,
-        terms,
         first_row + tl.arange(0, C.tile_rows),
         sequence,
         span,
@@ -141,14 +171,27 @@ def backward_query(
     keys = open_stream(key_rows(key, place, key_head, span.begin, span.end), C.head_dim, C)
     values = open_stream(key_rows(value, place, key_head, span.begin, span.end), C.value_dim, C)
     head_bias = bias_of_head(bias, place.batch, head)
-    if C.loops == 1:
-        total = _visit_keys(total, tile, keys, values, head_bias, "all", C)
-    else:
-        total = _visit_keys(total, tile, keys, values, head_bias, "interior", C)
-        total = _visit_keys(total, tile, keys, values, head_bias, "edge", C)
-    # Rows do not mix, so whatever a row without keys holds stays in it until here.
+    # Rows do not mix, so whatever a row without keys holds stays in it.
     has_keys = terms.shift != float("inf")
-    store_tile(results, tl.where(has_keys[:, None], total * scoring.scale, 0.0), C.head_dim)
+    passes_left = tl.full([], 2 if C.kind == "backward_query" else 1, tl.int32)
+    while passes_left > 0:
+        sums = _start_sums(C.tile_rows, C.head_dim)
+        if C.loops == 1:
+            sums = _visit_keys(sums, tile, terms, keys, values, head_bias, "all", C)
+        else:
+            sums = _visit_keys(sums, tile, terms, keys, values, head_bias, "interior", C)
+            sums = _visit_keys(sums, tile, terms, keys, values, head_bias, "edge", C)
+        errors = sums.score_grads - load_logsumexp_grads(grad_logsumexp, place, C.tile_rows)
+        errors = tl.where(has_keys, errors, 0.0)
+        terms = RowTerms(terms.shift, terms.delta + errors)
+        # The tile is done again only if the errors could show in its largest gradient.
+        largest = tl.max(tl.where(has_keys, sums.magnitudes, 0.0))
+        shows = tl.max(tl.abs(errors)) > _negligible_share(grad_tile.dtype) * largest
+        passes_left = tl.where(shows, passes_left - 1, 0)
+    store_row_terms(terms, shifts, deltas, place)
+    if C.kind == "backward_query":
+        total = tl.where(has_keys[:, None], sums.query_grads * scoring.scale, 0.0)
+        store_tile(results, total, C.head_dim)
 
 
 @triton.jit(repr=symbol_of)
@@ -168,12 +211,11 @@ def backward_rows(
     work: Slice,
     C: tl.constexpr,
 ) -> None:
-    """Writes each live row's terms, when `backward_query` does not run."""
+    """Writes each live row's terms, which is all that the gradient of V needs."""
     place = find_place(
         key_lengths, query_lengths, key_starts, diagonal_offsets, band, shape, work, False, C
     )
     if place.first < place.sequence.query_length:
-        grads = query_rows(grad_output, place, place.head, place.first, place.sequence.query_length)
-        grad_tile = load_tile(grads, 0, C.tile_rows, C.value_dim, True)
-        terms = compute_row_terms(output, grad_tile, logsumexp, grad_logsumexp, place, shape, C)
-        store_row_terms(terms, shifts, deltas, place)
+        write_row_terms(
+            output, grad_output, logsumexp, grad_logsumexp, shifts, deltas, place, shape, C
+        )

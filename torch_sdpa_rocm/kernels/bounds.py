@@ -121,6 +121,14 @@ def key_span(
 
 
 @triton.jit
+def row_span(sequence: Sequence, first_key: tl.tensor, C: tl.constexpr) -> KeySpan:
+    """The rows that see a tile of keys."""
+    first_kept = tl.maximum(first_key, sequence.key_start)
+    kept = first_key + C.tile_rows - first_kept
+    return key_span(transposed(sequence), first_kept, kept, C.tile_keys, 1)
+
+
+@triton.jit
 def loop_limits(span: KeySpan, WHICH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Of a loop over the "interior" tiles, the "edge" ones on both sides of them, or "all"."""
     begin = span.interior_begin if WHICH == "interior" else span.begin

@@ -1,7 +1,7 @@
 """What the backward kernels share: from the saved logsumexp to the gradients of a tile's scores.
 
 With weights P and their gradients dP, a score's gradient is `P * (dP - delta)`, where a row's
-delta is `sum(output * dO) - dLSE`.
+delta is `sum(P * dP) - dLSE`. The sum equals `sum(output * dO)`, except that the output is rounded.
 """
 
 from typing import NamedTuple
@@ -28,6 +28,14 @@ def terms_without_keys(ROWS: tl.constexpr) -> RowTerms:
 
 
 @triton.jit
+def load_logsumexp_grads(grads: StridedValues, place: Place, ROWS: tl.constexpr) -> tl.tensor:
+    rows = place.first + tl.arange(0, ROWS)
+    head = grads.data + place.batch * grads.batch_stride + place.head * grads.head_stride
+    exists = (rows < place.sequence.query_length) & (grads.is_given != 0)
+    return tl.load(head + (place.query_origin + rows) * grads.row_stride, exists, 0.0)
+
+
+@triton.jit
 def compute_row_terms(
     output: Rows,
     grads: tl.tensor,
@@ -44,9 +52,7 @@ def compute_row_terms(
 
     outputs = query_rows(output, place, place.head, place.first, place.sequence.query_length)
     products = load_tile(outputs, 0, C.tile_rows, C.value_dim, True).to(tl.float32) * grads
-    head = place.batch * grad_logsumexp.batch_stride + place.head * grad_logsumexp.head_stride
-    rows = (place.query_origin + place.first + offsets) * grad_logsumexp.row_stride
-    direct = tl.load(grad_logsumexp.data + head + rows, live & (grad_logsumexp.is_given != 0), 0.0)
+    direct = load_logsumexp_grads(grad_logsumexp, place, C.tile_rows)
     return RowTerms(
         tl.where(has_keys, saved * LOG2_E if C.fused_exponent else saved, float("inf")),
         tl.where(has_keys, tl.sum(products, 1) - direct, 0.0),
@@ -59,6 +65,24 @@ def store_row_terms(terms: RowTerms, shifts: RowValues, deltas: RowValues, place
     live = rows < place.sequence.query_length
     tl.store(values_of_head(shifts, place, place.head) + rows, terms.shift, live)
     tl.store(values_of_head(deltas, place, place.head) + rows, terms.delta, live)
+
+
+@triton.jit
+def write_row_terms(
+    output: Rows,
+    grad_output: Rows,
+    logsumexp: tl.tensor,
+    grad_logsumexp: StridedValues,
+    shifts: RowValues,
+    deltas: RowValues,
+    place: Place,
+    shape: Shape,
+    C: tl.constexpr,
+) -> None:
+    grads = query_rows(grad_output, place, place.head, place.first, place.sequence.query_length)
+    grad_tile = load_tile(grads, 0, C.tile_rows, C.value_dim, True)
+    terms = compute_row_terms(output, grad_tile, logsumexp, grad_logsumexp, place, shape, C)
+    store_row_terms(terms, shifts, deltas, place)
 
 
 @triton.jit

@@ -14,19 +14,30 @@ LAYOUT_PERIOD = tl.constexpr(16)
 
 
 @triton.jit
+def visible_range(sequence: Sequence, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The band narrows each row's range of kept keys. Padded rows are cleared on the way out."""
+    start = tl.maximum(sequence.key_start, rows + sequence.band_low)
+    return start, tl.minimum(sequence.key_length, rows + sequence.band_high + 1)
+
+
+@triton.jit
+def mask_columns(
+    tile: tl.tensor, columns: tl.tensor, start: tl.tensor, end: tl.tensor, HIDDEN: tl.constexpr
+) -> tl.tensor:
+    # With the lane's part of a column moved into the bounds, the rest is a constant. Otherwise
+    # each of the lane's columns would hold a register for the whole loop.
+    in_run = columns[None, :] & (LAYOUT_PERIOD - 1)
+    run = columns[None, :] & -LAYOUT_PERIOD
+    return tl.where(key_is_kept(run, start[:, None] - in_run, end[:, None] - in_run), tile, HIDDEN)
+
+
+@triton.jit
 def mask_scores(
     scores: tl.tensor, sequence: Sequence, rows: tl.tensor, first_key: tl.tensor
 ) -> tl.tensor:
-    """The band narrows each row's range of kept keys. Padded rows are cleared on the way out."""
-    start = tl.maximum(sequence.key_start, rows + sequence.band_low) - first_key
-    end = tl.minimum(sequence.key_length, rows + sequence.band_high + 1) - first_key
-    # With the lane's part of a column moved into the bounds, the rest is a constant. Otherwise
-    # each of the lane's columns would hold a register for the whole loop.
-    columns = tl.arange(0, scores.shape[1])[None, :]
-    in_run = columns & (LAYOUT_PERIOD - 1)
-    run = columns & -LAYOUT_PERIOD
-    is_visible = key_is_kept(run, start[:, None] - in_run, end[:, None] - in_run)
-    return tl.where(is_visible, scores, float("-inf"))
+    start, end = visible_range(sequence, rows)
+    columns = tl.arange(0, scores.shape[1])
+    return mask_columns(scores, columns, start - first_key, end - first_key, float("-inf"))
 
 
 @triton.jit

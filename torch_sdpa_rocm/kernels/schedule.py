@@ -31,10 +31,10 @@ class Place(NamedTuple):
 
 @triton.jit
 def _locate_tile(
-    work: Slice, heads: tl.tensor, tiles: tl.tensor, LAST_FIRST: tl.constexpr
+    index: tl.tensor, work: Slice, heads: tl.tensor, tiles: tl.tensor, LAST_FIRST: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    first_pair = tl.program_id(0) // (tiles * HEADS_IN_FLIGHT) * HEADS_IN_FLIGHT
-    place = tl.program_id(0) - first_pair * tiles
+    first_pair = index // (tiles * HEADS_IN_FLIGHT) * HEADS_IN_FLIGHT
+    place = index - first_pair * tiles
     pairs = tl.minimum(HEADS_IN_FLIGHT, work.pairs - first_pair)
     pair = work.first_head + first_pair + place % pairs
     tile = tiles - 1 - place // pairs if LAST_FIRST else place // pairs
@@ -56,7 +56,14 @@ def _owner_of_slot(
 
 
 @triton.jit
-def find_place(
+def tiles_per_head(shape: Shape, OF_KEYS: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    extent = shape.keys if OF_KEYS else shape.queries
+    return extent // C.tile_rows + shape.batch if C.packed else tl.cdiv(extent, C.tile_rows)
+
+
+@triton.jit
+def place_of(
+    index: tl.tensor,
     key_lengths: PerBatch,
     query_lengths: PerBatch,
     key_starts: PerBatch,
@@ -72,11 +79,10 @@ def find_place(
     In a packed batch the two lengths hold rising offsets, and the first and last of the sequences
     that they delimit are padding.
     """
-    extent = shape.keys if OF_KEYS else shape.queries
     heads = shape.heads // shape.heads_per_key_head if OF_KEYS else shape.heads
-    tiles = extent // C.tile_rows + shape.batch if C.packed else tl.cdiv(extent, C.tile_rows)
-    batch, head, tile = _locate_tile(work, heads, tiles, not OF_KEYS)
-    zero = tl.full([], 0, tl.int32)
+    tiles = tiles_per_head(shape, OF_KEYS, C)
+    batch, head, tile = _locate_tile(index, work, heads, tiles, not OF_KEYS)
+    zero = head * 0
     if C.packed:
         offsets = key_lengths.data if OF_KEYS else query_lengths.data
         owner = _owner_of_slot(offsets, shape.batch, tile, C.tile_rows)
@@ -100,6 +106,34 @@ def find_place(
         first = tile * C.tile_rows
         place = Place(batch, batch, head, first, sequence, zero, shape.queries, zero, shape.keys)
     return place
+
+
+@triton.jit
+def find_place(
+    key_lengths: PerBatch,
+    query_lengths: PerBatch,
+    key_starts: PerBatch,
+    diagonal_offsets: PerBatch,
+    band: Band,
+    shape: Shape,
+    work: Slice,
+    OF_KEYS: tl.constexpr,
+    C: tl.constexpr,
+) -> Place:
+    """Of this workgroup, in a grid that has one for each tile."""
+    index = tl.program_id(0)
+    return place_of(
+        index,
+        key_lengths,
+        query_lengths,
+        key_starts,
+        diagonal_offsets,
+        band,
+        shape,
+        work,
+        OF_KEYS,
+        C,
+    )
 
 
 @triton.jit

@@ -14,6 +14,12 @@ void add_predicate(Table& table, const std::string& name) {
   }
 }
 
+template <typename Predicate>
+void add_negated(Table& table, const std::string& name) {
+  table.add("v_cmp_n" + name + "_f32",
+            lanewise([](float a, float b) { return !Predicate{}(a, b); }));
+}
+
 template <typename T>
 void add_type(Table& table, const std::string& type) {
   add_predicate<T, std::equal_to<T>>(table, "eq_" + type);
@@ -33,6 +39,11 @@ void add_comparisons(Table& table) {
   add_type<u64>(table, "u64");
   add_type<i64>(table, "i64");
   add_type<float>(table, "f32");
+  // These hold for a NaN too.
+  add_negated<std::less<float>>(table, "lt");
+  add_negated<std::less_equal<float>>(table, "le");
+  add_negated<std::greater<float>>(table, "gt");
+  add_negated<std::greater_equal<float>>(table, "ge");
   table.add("v_cmp_u_f32", lanewise([](float a, float b) { return std::isunordered(a, b); }));
   table.add("v_cmp_o_f32", lanewise([](float a, float b) { return !std::isunordered(a, b); }));
 }

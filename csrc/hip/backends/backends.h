@@ -20,4 +20,7 @@ void run_asm(const Problem& problem, const AsmBackwardSchedule& schedule, const 
              const Gradients& gradients);
 void run_generated(const Problem& problem, const Backward& backward, const Gradients& gradients);
 
+// For run_generated. Returns false, having written nothing, if its kernel does not serve the call.
+bool try_hopper(const Problem& problem, const Backward& backward, const Gradients& gradients);
+
 }  // namespace sdpa_rocm

@@ -1,4 +1,4 @@
-// The generated backward kernels' arguments. None uses atomics, so the results repeat bit for bit.
+// The portable backward kernels' arguments. None uses atomics, so the results repeat bit for bit.
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
@@ -59,15 +59,18 @@ void run_generated(const Problem& problem, const Backward& backward, const Gradi
                          {gradients.query, gradients.key, {}, gradients.bias});
   }
 
+  if (try_hopper(problem, backward, gradients)) return;
+
   const KernelSpec spec = kernel_spec(problem);
   const auto plan_of = [&](std::string_view kind) {
     KernelSpec wanted = spec;
     wanted.kind = kind;
     return kind.empty() ? nullptr : plan_for(*problem.gpu, wanted);
   };
-  const auto for_rows = gradients.query.defined()
-                            ? plan_of("backward_query")
-                            : plan_for(*problem.gpu, backward_rows_spec(spec));
+  const bool needs_deltas = gradients.key.defined() || gradients.bias.defined();
+  const auto for_rows = gradients.query.defined() ? plan_of("backward_query")
+                        : needs_deltas ? plan_of("backward_deltas")
+                                       : plan_for(*problem.gpu, backward_rows_spec(spec));
   const auto for_keys = plan_of(kind_for_keys(gradients));
   const auto for_bias = plan_of(gradients.bias.defined() ? "backward_bias" : "");
 
@@ -77,13 +80,7 @@ void run_generated(const Problem& problem, const Backward& backward, const Gradi
   KernelLaunch launch(problem);
   launch.add_inputs();
   launch.add_backward(backward, shifts, deltas);
-  KernelArguments& arguments = launch.arguments;
-  // A gradient whose rows lie too far apart for the kernels is written elsewhere first.
-  const Gradients written{
-      writable(gradients.query), writable(gradients.key), writable(gradients.value), {}};
-  arguments.grad_query = launch.rows("grad_query", written.query, true);
-  arguments.grad_key = launch.rows("grad_key", written.key, true);
-  arguments.grad_value = launch.rows("grad_value", written.value, true);
+  const Gradients written = launch.add_gradients(gradients);
 
   launch.run_on_tiles(*for_rows);
   if (for_keys) launch.run_on_tiles(*for_keys, /*of_keys=*/true);

@@ -47,6 +47,7 @@ constexpr Field kFields[] = {
     FIELD(work.first_batch),
     FIELD(work.first_head),
     FIELD(work.pairs),
+    FIELD(queue.taken),
     FIELD(groups.data),
     FIELD(groups.batch),
     FIELD(groups.query_rows),

@@ -36,6 +36,9 @@ struct KernelArguments {
     int64_t first_batch;
     int32_t first_head, pairs;
   };
+  struct Queue {
+    void* taken;
+  };
   struct Groups {
     void* data;
     int32_t batch, query_rows, key_rows;
@@ -76,6 +79,7 @@ struct KernelArguments {
   Scoring scoring;
   Shape shape;
   Slice work;
+  Queue queue;
   Groups groups;
   Packing packing;
   RowValues written;

@@ -105,6 +105,15 @@ void KernelLaunch::add_backward(const Backward& backward, const at::Tensor& shif
   arguments.deltas = row_values("the deltas", deltas, true);
 }
 
+Gradients KernelLaunch::add_gradients(const Gradients& gradients) {
+  const Gradients written{
+      writable(gradients.query), writable(gradients.key), writable(gradients.value), {}};
+  arguments.grad_query = rows("grad_query", written.query, true);
+  arguments.grad_key = rows("grad_key", written.key, true);
+  arguments.grad_value = rows("grad_value", written.value, true);
+  return written;
+}
+
 KernelArguments::Rows KernelLaunch::readable_rows(const char* name, const at::Tensor& tensor) {
   return rows(
       name, is_addressable(tensor) ? tensor : owned_.emplace_back(writable(tensor).copy_(tensor)));
@@ -135,6 +144,11 @@ KernelArguments::PerBatch KernelLaunch::per_batch(const char* name, const at::Te
 }
 
 void KernelLaunch::run(const Plan& plan, int64_t workgroups) {
+  if (workgroups * plan.shape.scratch_bytes > scratch_bytes_) {
+    scratch_bytes_ = workgroups * plan.shape.scratch_bytes;
+    owned_.push_back(at::empty({scratch_bytes_}, problem_.query.options().dtype(at::kByte)));
+    arguments.global_scratch = pointer("the workspace", owned_.back(), true);
+  }
   c10::SmallVector<void*, 64> pointers;
   for (const size_t offset : plan.argument_offsets) {
     pointers.push_back(reinterpret_cast<char*>(&arguments) + offset);
@@ -157,11 +171,6 @@ void KernelLaunch::run_on_tiles(const Plan& plan, bool of_keys) {
       problem_.packing ? extent / rows + problem_.sequences() : (extent + rows - 1) / rows;
   const int64_t pairs = problem_.batch * heads;
   const int64_t pairs_per_launch = std::clamp<int64_t>(kWorkgroupsPerLaunch / tiles, 1, pairs);
-  if (plan.shape.scratch_bytes > 0) {
-    owned_.push_back(at::empty({pairs_per_launch * tiles * plan.shape.scratch_bytes},
-                               problem_.query.options().dtype(at::kByte)));
-    arguments.global_scratch = pointer("the workspace", owned_.back(), true);
-  }
   for (int64_t first = 0; first < pairs; first += pairs_per_launch) {
     const int64_t count = std::min(pairs_per_launch, pairs - first);
     arguments.work = {first / heads, static_cast<int32_t>(first % heads),

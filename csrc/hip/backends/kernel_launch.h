@@ -20,6 +20,8 @@ class KernelLaunch {
   // Q, K, V, the bias, the scoring and dropout. Whatever a kernel cannot read in place is copied.
   void add_inputs();
   void add_backward(const Backward& backward, const at::Tensor& shifts, const at::Tensor& deltas);
+  // Returns where they are written: elsewhere, for one whose rows lie too far apart.
+  Gradients add_gradients(const Gradients& gradients);
 
   // These note a tensor, which must outlive the launch.
   void* pointer(const char* name, const at::Tensor& tensor, bool is_written = false);
@@ -39,6 +41,7 @@ class KernelLaunch {
   KernelArguments::PerBatch per_batch(const char* name, const at::Tensor& tensor);
 
   const Problem& problem_;
+  int64_t scratch_bytes_ = 0;
   c10::SmallVector<at::Tensor, 5> owned_;
   c10::SmallVector<LaunchTensor, 12> tensors_;
 };

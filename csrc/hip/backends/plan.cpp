@@ -11,7 +11,7 @@ namespace sdpa_rocm {
 namespace {
 
 struct PlanCache {
-  SharedCache<std::pair<const Gpu*, KernelSpec>, Plan> plans;
+  SharedCache<std::pair<const Gpu*, KernelSpec>, std::optional<Plan>> plans;
   Replaceable<KernelSource> source;
 };
 
@@ -38,12 +38,14 @@ void set_kernel_source(KernelSource source) { cache().source.set(std::move(sourc
 
 std::shared_ptr<const Plan> plan_for(const Gpu& gpu, const KernelSpec& spec) {
   std::optional<std::string> logged_name;
-  const auto [plan, is_new] = cache().plans.get({&gpu, spec}, [&] {
+  const auto [entry, is_new] = cache().plans.get({&gpu, spec}, [&] {
     const bool logs = log_setting.is_on();
-    KernelImage image = cache().source.get()(gpu.architecture, spec);
-    if (logs) logged_name = image.name;
-    return load_plan(gpu, image);
+    auto image = cache().source.get()(gpu.architecture, spec);
+    if (image && logs) logged_name = image->name;
+    return image ? std::optional(load_plan(gpu, *image)) : std::nullopt;
   });
+  if (!*entry) return nullptr;
+  const std::shared_ptr<const Plan> plan(entry, &**entry);
   if (is_new && logged_name) {
     std::cerr << c10::str("sdpa_rocm: new plan on device ", gpu.index, " (", gpu.architecture,
                           "): ", *logged_name, ", ", plan->shape.tile_rows, " rows per workgroup, ",

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -34,10 +35,13 @@ struct Plan {
   LaunchShape shape;
 };
 
-using KernelSource = std::function<KernelImage(const std::string& architecture, const KernelSpec&)>;
+// It may have no image of a tuned kernel, and then says why itself.
+using KernelSource =
+    std::function<std::optional<KernelImage>(const std::string& architecture, const KernelSpec&)>;
 
 void set_kernel_source(KernelSource source);
 
+// Null only for a tuned kernel that the source lacks.
 std::shared_ptr<const Plan> plan_for(const Gpu& gpu, const KernelSpec& spec);
 
 // Unloads every module. No kernel may be running, and no captured graph may be replayed later.

@@ -25,28 +25,41 @@ void redispatch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* 
 }
 
 // The forward's choices belong to its thread, and backward may run on another or after them.
-struct SavedCall : torch::CustomClassHolder {
-  std::string backward_name;
-  Stack arguments;  // without their tensors, which autograd keeps
-  std::vector<size_t> tensor_places;
-  StandIn stand_in = current_stand_in();
-  std::optional<Backend> forced = forced_backend();
-};
+// Compiled autograd can carry only plain values, so they are saved as numbers.
+void save_choices(AutogradContext* context) {
+  const StandIn stand_in = current_stand_in();
+  context->saved_data["gpu"] = reinterpret_cast<int64_t>(stand_in.gpu);
+  context->saved_data["stream"] = static_cast<int64_t>(stand_in.stream);
+  if (const auto forced = forced_backend()) context->saved_data["backend"] = backend_name(*forced);
+}
+
+// Until the result goes out of scope.
+auto restore_choices(AutogradContext* context) {
+  auto& saved = context->saved_data;
+  const StandIn stand_in{reinterpret_cast<const Gpu*>(saved["gpu"].toInt()),
+                         static_cast<uintptr_t>(saved["stream"].toInt())};
+  std::optional<Backend> forced;
+  if (saved.count("backend")) forced = parse_backend(saved["backend"].toStringRef(), "backend");
+  return c10::make_scope_exit(
+      [stand_in = exchange_stand_in(stand_in), forced = exchange_forced_backend(forced)] {
+        exchange_stand_in(stand_in);
+        exchange_forced_backend(forced);
+      });
+}
 
 struct Attention : torch::autograd::Function<Attention> {
   static variable_list forward(AutogradContext* context, const at::Tensor&, const at::Tensor&,
                                const at::Tensor&, const OptionalTensor&,
                                const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                                Stack* stack) {
-    const auto call = c10::make_intrusive<SavedCall>();
-    call->backward_name = "_" + op.schema().name() + "_backward";
-    variable_list tensors;
-    for (const c10::IValue& argument : torch::jit::last(*stack, op.schema().arguments().size())) {
-      if (argument.isTensor()) {
-        call->tensor_places.push_back(call->arguments.size());
-        tensors.push_back(argument.toTensor());
-      }
-      call->arguments.push_back(argument.isTensor() ? c10::IValue() : argument);
+    save_choices(context);
+    context->saved_data["operator"] = "_" + op.schema().name() + "_backward";
+    const auto& parameters = op.schema().arguments();
+    variable_list tensors;  // one for each parameter, undefined if that is no tensor
+    for (const c10::IValue& argument : torch::jit::last(*stack, parameters.size())) {
+      if (!argument.isTensor() && !argument.isNone())
+        context->saved_data[std::to_string(tensors.size())] = argument;
+      tensors.push_back(argument.isTensor() ? argument.toTensor() : at::Tensor());
     }
 
     redispatch(op, keys, stack);
@@ -55,36 +68,32 @@ struct Attention : torch::autograd::Function<Attention> {
     torch::jit::drop(*stack, 2);
     tensors.insert(tensors.end(), {output, logsumexp});
     context->save_for_backward(std::move(tensors));
-    context->saved_data["call"] = c10::IValue::make_capsule(call);
     context->set_materialize_grads(false);
     return {output, logsumexp};
   }
 
   static variable_list backward(AutogradContext* context, variable_list grads) {
-    const auto call =
-        c10::static_intrusive_pointer_cast<SavedCall>(context->saved_data["call"].toCapsule());
     const variable_list tensors = context->get_saved_variables();
-    Stack arguments = call->arguments;
-    for (size_t i = 0; i < call->tensor_places.size(); ++i)
-      arguments[call->tensor_places[i]] = tensors[i];
+    const auto optional = [](const at::Tensor& tensor) {
+      return tensor.defined() ? tensor : c10::IValue();
+    };
+    Stack arguments;
+    for (size_t index = 0; index < tensors.size() - 2; ++index) {
+      const auto saved = context->saved_data.find(std::to_string(index));
+      arguments.push_back(saved != context->saved_data.end() ? saved->second
+                                                             : optional(tensors[index]));
+    }
     c10::List<bool> wanted;
     for (size_t input = 0; input < 4; ++input) {
       wanted.push_back((input < 3 || arguments[kBiasIndex].isTensor()) &&
                        context->needs_input_grad(input));
     }
-    const auto optional = [](const at::Tensor& grad) {
-      return grad.defined() ? grad : c10::IValue();
-    };
     Stack stack{optional(grads[0]), optional(grads[1]), tensors.end()[-2], tensors.back(), wanted};
     stack.insert(stack.end(), arguments.begin(), arguments.end());
 
-    const auto restore = c10::make_scope_exit([stand_in = exchange_stand_in(call->stand_in),
-                                               forced = exchange_forced_backend(call->forced)] {
-      exchange_stand_in(stand_in);
-      exchange_forced_backend(forced);
-    });
+    const auto restored = restore_choices(context);
     c10::Dispatcher::singleton()
-        .findSchemaOrThrow(call->backward_name.c_str(), "")
+        .findSchemaOrThrow(context->saved_data["operator"].toStringRef().c_str(), "")
         .callBoxed(stack);
     variable_list gradients(7);  // one per parameter of forward()
     for (size_t input = 0; input < 4; ++input) {

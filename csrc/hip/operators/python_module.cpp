@@ -32,7 +32,8 @@ void set_python_kernel_source(py::function source) {
   set_kernel_source(
       [function = source.release()](const std::string& architecture, const KernelSpec& spec) {
         const py::gil_scoped_acquire gil;
-        return to_image(function(architecture, spec.json()));
+        const py::object kernel = function(architecture, spec.json());
+        return kernel.is_none() ? std::nullopt : std::optional(to_image(kernel));
       });
 }
 

@@ -27,6 +27,7 @@ namespace sdpa_rocm::cuda {
 
 inline constexpr int kSuccess = 0;
 inline constexpr int kCaptureStatusNone = 0;
+inline constexpr int kMultiprocessorCount = 16;
 inline constexpr int kComputeCapabilityMajor = 75;
 inline constexpr int kComputeCapabilityMinor = 76;
 inline constexpr int kMaxDynamicSharedBytes = 8;

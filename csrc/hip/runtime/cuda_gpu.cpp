@@ -38,18 +38,24 @@ class CurrentContext {
   const CudaApi& api_;
 };
 
+int attribute_of(const CudaApi& api, int device, int attribute) {
+  int value = 0;
+  SDPA_ROCM_CALL(api, cuDeviceGetAttribute, &value, attribute, device);
+  return value;
+}
+
 std::string architecture_of(const CudaApi& api, int device) {
-  int major = 0;
-  int minor = 0;
-  SDPA_ROCM_CALL(api, cuDeviceGetAttribute, &major, cuda::kComputeCapabilityMajor, device);
-  SDPA_ROCM_CALL(api, cuDeviceGetAttribute, &minor, cuda::kComputeCapabilityMinor, device);
-  return c10::str("sm_", major, minor);
+  return c10::str("sm_", attribute_of(api, device, cuda::kComputeCapabilityMajor),
+                  attribute_of(api, device, cuda::kComputeCapabilityMinor));
 }
 
 class CudaGpu final : public Gpu {
  public:
   CudaGpu(const CudaApi& api, int index, int device)
-      : Gpu(Vendor::Nvidia, index, architecture_of(api, device)), api_(api), device_(device) {}
+      : Gpu(Vendor::Nvidia, index, architecture_of(api, device),
+            attribute_of(api, device, cuda::kMultiprocessorCount)),
+        api_(api),
+        device_(device) {}
 
   void* load_module(const void* image) const override {
     const CurrentContext current(api_, context());

@@ -29,8 +29,12 @@ struct Launch {
 
 class Gpu {
  public:
-  Gpu(Vendor vendor, int index, std::string architecture, bool is_mi308 = false)
-      : vendor(vendor), index(index), architecture(std::move(architecture)), is_mi308(is_mi308) {}
+  Gpu(Vendor vendor, int index, std::string architecture, int compute_units, bool is_mi308 = false)
+      : vendor(vendor),
+        index(index),
+        architecture(std::move(architecture)),
+        compute_units(compute_units),
+        is_mi308(is_mi308) {}
   virtual ~Gpu() = default;
 
   // Each of these makes the GPU current for its own duration only.
@@ -43,7 +47,8 @@ class Gpu {
   const Vendor vendor;
   const int index;
   const std::string architecture;  // "gfx942", "sm_90"
-  const bool is_mi308;             // a gfx942 with few compute units
+  const int compute_units;
+  const bool is_mi308;  // a gfx942 with few compute units
 };
 
 // `library` is a dlopen handle through which the runtime's symbols resolve.

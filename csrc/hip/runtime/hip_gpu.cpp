@@ -63,7 +63,8 @@ bool looks_like_mi308(const hip::DeviceProperties& properties) {
 class HipGpu final : public Gpu {
  public:
   HipGpu(const HipApi& api, int index, const hip::DeviceProperties& properties)
-      : Gpu(Vendor::Amd, index, architecture_of(properties), looks_like_mi308(properties)),
+      : Gpu(Vendor::Amd, index, architecture_of(properties), properties.compute_units,
+            looks_like_mi308(properties)),
         api_(api) {}
 
   void* load_module(const void* image) const override {

@@ -1,0 +1,62 @@
+"""Holds a packed call to the same sequences, padded."""
+
+import torch
+
+from support.checks import (
+    NAN,
+    assert_accurate,
+    random_grads,
+    random_inputs,
+    with_tensors,
+)
+from torch_sdpa_rocm import varlen_attention
+from torch_sdpa_rocm.testing._accuracy import gradient_inaccuracy, gradients_of
+
+NAMES = ["query", "key", "value"]
+
+
+class Packing:
+    """Moves between [B, H, S, ...] and [tokens, H, ...], with NaN tokens at both ends."""
+
+    def __init__(self, lengths, before, after):
+        self.lengths = torch.tensor(lengths)
+        self.live = torch.arange(max(lengths)) < self.lengths[:, None]
+        self.offsets = torch.tensor([before, *lengths]).cumsum(0).int()
+        self.used, self.total = slice(before, before + sum(lengths)), before + sum(lengths) + after
+
+    def pack(self, padded):
+        tokens = padded.transpose(1, 2)[self.live]
+        packed = tokens.new_full((self.total, *tokens.shape[1:]), NAN)
+        packed[self.used] = tokens
+        return packed
+
+    def unpack(self, packed, filler=0):
+        assert (packed[: self.used.start] == filler).all() and (
+            packed[self.used.stop :] == filler
+        ).all()
+        padded = packed.new_full((*self.live.shape, *packed.shape[1:]), filler)
+        padded[self.live] = packed[self.used]
+        return padded.transpose(1, 2)
+
+
+def check_packed(query_lengths, key_lengths, *, dim=64, gaps=(0, 0), **options):
+    rows, keys = Packing(query_lengths, *gaps), Packing(key_lengths, *gaps[::-1])
+    sizes = max(query_lengths), max(key_lengths)
+    inputs = random_inputs(len(query_lengths), 4, *sizes, key_heads=2, dim=dim)
+    options = with_tensors(options)
+    padded = dict(zip(NAMES, inputs, strict=True), **options, alignment="bottom_right")
+    padded |= {"query_lengths": rows.lengths, "key_lengths": keys.lengths}
+    packings = dict(zip(NAMES, (rows, keys, keys), strict=True))
+    packed = {name: packings[name].pack(padded[name]) for name in NAMES} | options
+    packed |= {"cu_seqlens_q": rows.offsets, "cu_seqlens_k": keys.offsets}
+    packed |= {"max_seqlen_q": sizes[0], "max_seqlen_k": sizes[1]}
+
+    output, logsumexp = varlen_attention(**packed)
+    assert output.is_contiguous() and logsumexp.is_contiguous()
+    assert_accurate((rows.unpack(output), rows.unpack(logsumexp.T, -torch.inf)), **padded)
+    grads = random_grads(**padded)
+    found = gradients_of(
+        varlen_attention, (rows.pack(grads[0]), rows.pack(grads[1]).T), NAMES, **packed
+    )
+    found = {name: packings[name].unpack(gradient) for name, gradient in found.items()}
+    assert gradient_inaccuracy(found, grads, **padded) is None
