@@ -19,6 +19,7 @@ from ..generator.spec import (
     KernelSpec,
     asm_helper_specs,
     backward_specs,
+    hopper_specs,
 )
 
 BAR_WIDTH = 30
@@ -93,9 +94,11 @@ def _requested_specs(arguments: argparse.Namespace) -> list[KernelSpec]:
 
 def specs_for(architecture: str, arguments: argparse.Namespace) -> list[KernelSpec]:
     specs = _requested_specs(arguments)
+    trained = specs if arguments.backward else []
     # AITER's backward kernels serve only this head dimension.
-    trained = [s.dtype for s in specs if arguments.backward and s.head_dim == s.value_dim == 128]
-    return specs + asm_helper_specs(architecture, trained)
+    dtypes = [spec.dtype for spec in trained if spec.head_dim == spec.value_dim == 128]
+    tuned = [spec for forward in trained for spec in hopper_specs(architecture, forward)]
+    return specs + asm_helper_specs(architecture, dtypes) + tuned
 
 
 def _show_progress(done: int, total: int) -> None:
