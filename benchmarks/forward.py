@@ -6,21 +6,25 @@ import torch
 
 from . import harness, measure
 from .peers import Contender, contenders
-from .workloads import WORKLOADS, Workload, make_inputs
+from .workloads import WORKLOADS, Inputs, Workload, make_inputs
 
 
 def benchmark(
     workload: Workload, field: dict[str, Contender], device: torch.device, rounds: int
 ) -> dict[str, Any]:
-    inputs = make_inputs(workload, device)
+    return compare_on(make_inputs(workload, device), field, device, rounds)
 
+
+def compare_on(
+    inputs: Inputs, field: dict[str, Contender], device: torch.device, rounds: int
+) -> dict[str, Any]:
     def checked(name: str) -> tuple[measure.Call, float]:
         runner = field[name](inputs)
         return runner.run, measure.relative_error(inputs, runner.unpack(runner.run()))
 
     results = inputs.query.nbytes + 4 * inputs.query[..., 0].numel()
     return harness.compare(
-        workload, list(field), checked, inputs.useful_work(), results, device, rounds
+        inputs.workload, list(field), checked, inputs.useful_work(), results, device, rounds
     )
 
 
@@ -29,4 +33,5 @@ def host_time(device: torch.device, rounds: int) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    harness.main("forward", __doc__, WORKLOADS, contenders, benchmark, host_time)
+    prefill = [workload for workload in WORKLOADS if not workload.decode]
+    harness.main("forward", __doc__, prefill, contenders, benchmark, host_time)

@@ -1,4 +1,4 @@
-"""What the forward and backward benchmarks share: the comparison and the command line."""
+"""What the benchmarks share: the comparison and the command line."""
 
 import argparse
 import json
@@ -12,7 +12,7 @@ import torch
 
 from . import measure, report
 from .peers import OURS
-from .workloads import WORKLOADS, Workload
+from .workloads import Workload
 
 REPORTED_PACKAGES = ("triton", "cudnn", "aiter")
 
@@ -36,7 +36,7 @@ def compare(
                 raise RuntimeError(f"wrong result, relative error {errors[name]:.3g}")
             calls[name] = call
         except Exception as error:
-            if name == OURS:
+            if name.startswith(OURS):
                 raise
             # A peer may be missing or refuse a shape. The table says so.
             not_run[name] = f"{type(error).__name__}: {error}".splitlines()[0]
@@ -69,11 +69,11 @@ def main(
     workloads: Sequence[Workload],
     contenders: Callable[[torch.device], dict[str, Any]],
     benchmark: Callable[..., dict[str, Any]],
-    more_results: Callable[[torch.device, int], dict[str, Any]],
+    more_results: Callable[[torch.device, int], dict[str, Any]] = lambda device, rounds: {},
 ) -> None:
     parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{name}", description=description)
     parser.add_argument("--output", type=Path, default=Path("benchmark-results"), metavar="DIR")
-    parser.add_argument("--workload", nargs="+", choices=[workload.name for workload in WORKLOADS])
+    parser.add_argument("--workload", nargs="+", choices=[workload.name for workload in workloads])
     parser.add_argument("--rounds", type=int, default=5, help="bursts of 10 calls per contender")
     parser.add_argument(
         "--dry-run", action="store_true", help="tiny shapes on the CPU, to try the script itself"

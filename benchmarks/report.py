@@ -16,7 +16,7 @@ def _rate(workload: Results, contender: str) -> str:
 
 
 def _against_best_peer(workload: Results) -> str:
-    peers = [rate for name, rate in workload["rates"].items() if name != OURS]
+    peers = [rate for name, rate in workload["rates"].items() if not name.startswith(OURS)]
     return f"{workload['rates'][OURS] / max(peers):.2f}" if peers else "no peer"
 
 
@@ -78,6 +78,8 @@ def plot(results: Results, path: Path) -> None:
             axes.bar_label(bars, [_rate(workload, name) for workload in workloads], fontsize=7)
         axes.set_xticks(range(len(workloads)), [workload["name"] for workload in workloads])
         axes.set_ylabel(f"useful {unit}")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
+    figure.legend(
+        *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(names)
+    )
     figure.suptitle(f"bf16 {results['pass']}, measured on {results['device']}")
     figure.savefig(path, dpi=100)

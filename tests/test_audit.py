@@ -141,11 +141,11 @@ def test_inline_assembly_is_noticed(by_hand):
 
 def test_the_command_is_clean_on_all_three_targets():
     skip_unless_buildable("gfx1250")
-    result = run_command("audit", "--json")
+    result = run_command("audit", "--dtype", "bf16", "--head-dim", "128", "--json")
     report = json.loads(result.stdout)
     assert (result.returncode, report["ok"], len(report["kernels"])) == (0, True, 18)
     for kernel in report["kernels"]:
-        is_forward = kernel["name"].startswith("forward")
+        is_forward = kernel["name"].startswith(("forward", "decode_bf16"))
         assert bool(kernel["matrix_instructions"] and kernel["cross_lane_steps"]) == is_forward
 
 
@@ -158,6 +158,15 @@ def test_the_command_fails_on_a_bundled_kernel_with(tmp_path, fault):
     }
     kernel = find_kernel("gfx1250", KernelSpec("bf16", 64, 64))
     write_kernel(tmp_path, dataclasses.replace(kernel, **planted[fault]))
-    result = run_command("audit", "--arch", "gfx1250", SDPA_ROCM_BUNDLE_DIR=tmp_path)
+    result = run_command(
+        "audit",
+        "--arch",
+        "gfx1250",
+        "--dtype",
+        "bf16",
+        "--head-dim",
+        "64",
+        SDPA_ROCM_BUNDLE_DIR=tmp_path,
+    )
     assert result.returncode == 1 and fault in result.stdout
     assert result.stdout.endswith("Kernels with problems: 1 of 6.\n")

@@ -58,13 +58,14 @@ def test_readme_code_runs():
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize(("name", "count"), [("forward", 7), ("backward", 5)])
+@pytest.mark.parametrize(("name", "count"), [("forward", 5), ("backward", 5), ("decode", 9)])
 def test_benchmark_writes_a_table_json_and_a_plot(tmp_path, name, count):
     result = run("-m", f"benchmarks.{name}", "--dry-run", "--rounds", "1", "--output", tmp_path)
     assert result.returncode == 0, result.stderr
     workloads = json.loads((tmp_path / f"{name}.json").read_text())["workloads"]
-    assert [list(workload["rates"]) for workload in workloads] == [["sdpa_rocm", "SDPA"]] * count
-    assert (tmp_path / f"{name}.md").read_text().count("TFLOP/s") == 5
+    paged = ["sdpa_rocm, paged", "sdpa_rocm, paged fp8"] * (name == "decode")
+    assert [list(row["rates"]) for row in workloads] == [["sdpa_rocm", *paged, "SDPA"]] * count
+    assert (tmp_path / f"{name}.md").read_text().count("/s |") == count
     assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
 
 

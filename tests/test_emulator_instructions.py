@@ -58,6 +58,9 @@ CASES = {
     "carry": ("gfx942", "v_add_co_u32 v3, vcc, -8, v0\n v_addc_co_u32 v2, vcc, 0, v2, vcc", lambda n: 99 + (n >= 8)),
     "buffer_range_by_dword": ("gfx942", "s_mov_b64 s[8:9], s[6:7]\n s_mov_b32 s10, 40\n s_mov_b32 s11, 0x20000\n buffer_load_dwordx2 v[2:3], v1, s[8:11], 8 offen\n v_add_u32 v2, v2, v3", lambda n: 2 * n + 5 if n < 7 else 9 * (n == 7)),
     "pack_toward_zero": ("gfx942", "v_mov_b32 v3, 0xbf803fff\n v_mov_b32 v4, 0x49000000\n v_cvt_pkrtz_f16_f32 v2, v3, v4", lambda n: 0x7BFF_BC01),
+    "fp8_is_fnuz": ("gfx942", "v_mov_b32 v3, 0x7f400000\n v_cvt_pk_f32_fp8_sdwa v[4:5], v3 src0_sel:WORD_1\n v_add_f32 v2, v4, v5\n v_cvt_u32_f32 v2, v2", lambda n: 241),
+    "fp8_is_ocp": ("gfx950", "v_mov_b32 v3, 0x7e40\n v_cvt_pk_f32_fp8 v[4:5], v3\n v_add_f32 v2, v4, v5\n v_cvt_u32_f32 v2, v2", lambda n: 450),
+    "pair_of_shifts": ("gfx942", "v_mov_b32 v3, 0x0100f000\n v_pk_ashrrev_i16 v2, 8, v3 op_sel_hi:[0,1]", lambda n: 0x0001_FFF0),
     "scaled_offset": ("gfx1250", "global_load_b32 v2, v0, s[6:7] scale_offset", lambda n: n),
     "ended_waves_leave_the_barrier": ("gfx942", "v_readfirstlane_b32 s8, v0\n s_cmp_eq_u32 s8, 0\n s_cbranch_scc0 past\n s_barrier\n past:", lambda n: 99),
 }  # fmt: skip

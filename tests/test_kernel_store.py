@@ -140,8 +140,17 @@ def test_an_old_triton_is_refused_by_name(builds, monkeypatch):
         find_kernel("gfx1250", SPEC)
 
 
-def test_a_miss_without_triton_names_the_command_that_mends_it(tmp_path):
-    spec = KernelSpec("fp16", 48, 32, "softcap", "fp16", "keys")
+@pytest.mark.parametrize(
+    "spec",
+    [
+        KernelSpec("fp16", 48, 32, "softcap", "fp16", "keys"),
+        KernelSpec(
+            "fp16", 32, 32, "scaled", kind="decode", pages="e4m3fn", small_pages=True, rows=16
+        ),
+    ],
+    ids=lambda spec: spec.name,
+)
+def test_a_miss_without_triton_names_the_command_that_mends_it(tmp_path, spec):
     program = WITHOUT_TRITON + (
         "from torch_sdpa_rocm.generator import spec, store\n"
         f"print(store.find_kernel('gfx950', spec.{spec!r}).name)"
@@ -171,13 +180,15 @@ with torch_sdpa_rocm.testing.emulate("gfx942") as chip:
 
 
 def test_default_bundle(tmp_path):
-    result = run_command("precompile", "--arch", "gfx942", "gfx950", "--output", tmp_path, "--json")
-    assert result.returncode == 0 and "#] 12/12 kernels" in result.stderr
-    forward = [f"forward_{dtype}_d{dim}" for dtype in ("bf16", "fp16") for dim in (64, 128)]
+    result = run_command("precompile", "--arch", "gfx942", "--output", tmp_path, "--json")
+    assert result.returncode == 0 and "#] 18/18 kernels" in result.stderr
+    shapes = [f"{dtype}_d{dim}" for dtype in ("bf16", "fp16") for dim in (64, 128)]
+    decode = "decode_{}_scaled_rows16", "decode_{}_scaled_rows64", "decode_join_{}"
+    names = [f"forward_{shape}" for shape in shapes]
+    names += [name.format(shape) for shape in shapes for name in decode]
     assert json.loads(result.stdout)["kernels"] == [
-        f"{tmp_path}/{chip}/{name}.kernel"
-        for chip in ("gfx942", "gfx950")
-        for name in (*forward, "asm_prepare", "asm_finish_bf16_d128")
+        f"{tmp_path}/gfx942/{name}.kernel"
+        for name in (*names, "asm_prepare", "asm_finish_bf16_d128")
     ]
     report = json.loads(run_command("info", "--json", SDPA_ROCM_BUNDLE_DIR=tmp_path).stdout)
-    assert report["bundle"]["kernels"] == {"gfx942": 6, "gfx950": 6}
+    assert report["bundle"]["kernels"] == {"gfx942": 18}

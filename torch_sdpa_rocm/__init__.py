@@ -6,7 +6,7 @@ Importing the package registers `torch.ops.sdpa_rocm`. It starts no GPU runtime.
 from . import reference, testing
 from ._backends import explain, use_backend
 from ._merging import apply_sinks, merge_attention
-from .ops import attention, scaled_dot_product_attention, varlen_attention
+from .ops import attention, paged_attention, scaled_dot_product_attention, varlen_attention
 
 __version__ = "0.1.0"
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "attention",
     "explain",
     "merge_attention",
+    "paged_attention",
     "reference",
     "scaled_dot_product_attention",
     "testing",

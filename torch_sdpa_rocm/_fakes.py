@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._schemas import BACKWARD_OF, DIFFERENTIABLE, by_name
+from ._schemas import BACKWARD_OF, DIFFERENTIABLE, PAGED, by_name
 
 _MAY_BE_ON_CPU = {
     "key_lengths",
@@ -15,6 +15,7 @@ _MAY_BE_ON_CPU = {
     "diagonal_offsets",
     "cu_seqlens_q",
     "cu_seqlens_k",
+    "block_table",
 }
 
 
@@ -32,7 +33,7 @@ def _checked(operator: Any, arguments: tuple[Any, ...], **keywords: Any) -> dict
             raise RuntimeError(
                 f"sdpa_rocm: {name} must be on the query's device, {device}, got {tensor.device}"
             )
-        if name in ("query", "key", "value") and tensor.dim() != rank:
+        if name in ("query", "key", "value", "key_cache", "value_cache") and tensor.dim() != rank:
             raise RuntimeError(
                 f"sdpa_rocm: {name} must have {rank} dimensions, got shape {list(tensor.shape)}"
             )
@@ -50,7 +51,8 @@ def _fake_forward(operator: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
     named = _checked(operator, arguments)
     query = named["query"]
     rows = query.shape[:3] if query.dim() == 4 else (query.shape[1], query.shape[0])
-    return _dense_like(query, named["value"].shape[-1]), query.new_empty(rows, dtype=torch.float32)
+    value = named["value" if "value" in named else "value_cache"]
+    return _dense_like(query, value.shape[-1]), query.new_empty(rows, dtype=torch.float32)
 
 
 def _fake_backward(operator: Any, *arguments: Any) -> tuple[Tensor, ...]:
@@ -72,6 +74,7 @@ def _fake_backward(operator: Any, *arguments: Any) -> tuple[Tensor, ...]:
 for _forward, _backward in BACKWARD_OF.items():
     torch.library.register_fake(_forward, partial(_fake_forward, _forward))
     torch.library.register_fake(_backward, partial(_fake_backward, _backward))
+torch.library.register_fake(PAGED, partial(_fake_forward, PAGED))
 
 
 @torch.library.register_fake("sdpa_rocm::attention.out")

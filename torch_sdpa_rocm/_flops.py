@@ -8,12 +8,16 @@ from typing import Any
 
 from torch.utils.flop_counter import register_flop_formula
 
-from ._schemas import BACKWARD_OF, by_name
+from ._schemas import BACKWARD_OF, PAGED, by_name
 
 
 def _flops(operator: Any, *arguments: Any, out_shape: Any = None, **keywords: Any) -> int:
     """Tensors arrive as their shapes."""
     named = by_name(operator, arguments, **keywords)
+    if operator is PAGED:
+        query, value = named["query"], named["value_cache"]
+        scores = query[0] * query[1] * query[2] * named["block_table"][1] * value[2]
+        return int(2 * scores * (query[-1] + value[-1]))
     query, key, value = named["query"], named["key"], named["value"]
     if "cu_seqlens_q" in named:
         scores = query[0] * query[1] * min(named["max_seqlen_k"], key[0])
@@ -28,5 +32,5 @@ def _flops(operator: Any, *arguments: Any, out_shape: Any = None, **keywords: An
     )
 
 
-for _operator in (*BACKWARD_OF, *BACKWARD_OF.values()):
+for _operator in (PAGED, *BACKWARD_OF, *BACKWARD_OF.values()):
     register_flop_formula(_operator.overloadpacket)(partial(_flops, _operator))

@@ -1,4 +1,4 @@
-"""The differentiable operators, for the registrations that treat them alike."""
+"""The operators, for the registrations that treat them alike."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ BACKWARD_OF = {
         torch.ops._sdpa_rocm.varlen_attention_backward.default
     ),
 }
+PAGED = torch.ops.sdpa_rocm.paged_attention.default
 DIFFERENTIABLE = ("query", "key", "value", "bias")  # in the order of `wanted` and the gradients
 
 

@@ -7,6 +7,7 @@ from . import _extension, _fakes, _flops, _transforms  # noqa: F401  (they regis
 
 _attention = torch.ops.sdpa_rocm.attention.default
 _varlen_attention = torch.ops.sdpa_rocm.varlen_attention.default
+_paged_attention = torch.ops.sdpa_rocm.paged_attention.default
 _scaled_dot_product_attention = torch.ops.sdpa_rocm.scaled_dot_product_attention.default
 
 
@@ -88,6 +89,51 @@ def attention(
         softcap,
         dropout_p,
         dropout_seed,
+    )
+
+
+def paged_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    key_lengths: Tensor,
+    query_lengths: Tensor | None = None,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
+    window_left: int | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Causal `attention` over a paged cache, for inference. The alignment is bottom-right.
+
+    Args:
+        query: `[B, Hq, Sq, D]`. Its live rows are the last tokens of each sequence.
+        key_cache: `[pages, Hk, page_size, D]`, in the query's dtype, float8_e4m3fn or
+            float8_e4m3fnuz. The page size is a power of two.
+        value_cache: `[pages, Hk, page_size, Dv]`, in the same dtype.
+        block_table: `[B, max_pages]` integers: each sequence's pages, in order. Entries past its
+            length may hold anything.
+        key_lengths: `[B]` integers, which count the query's own tokens too.
+        query_lengths: `[B]` integers. Rows from this index on are padding.
+        key_scale: float32, one element or `[Hk]`. A stored key times this is the real one.
+        value_scale: The same for the values.
+
+    Returns:
+        The output `[B, Hq, Sq, Dv]` and the float32 logsumexp `[B, Hq, Sq]`.
+    """
+    return _paged_attention(
+        query,
+        key_cache,
+        value_cache,
+        block_table,
+        key_lengths,
+        query_lengths,
+        key_scale,
+        value_scale,
+        window_left,
+        scale,
+        softcap,
     )
 
 

@@ -119,6 +119,7 @@ int hipGetDevicePropertiesR0600(hipDeviceProp_tR0600* result, int device) {
   return guarded(hip::kInvalidDevice, [&] {
     auto& properties = *reinterpret_cast<hip::DeviceProperties*>(result) = {};
     std::ranges::copy(chip_of(device).name, properties.architecture);
+    properties.compute_units = chip_of(device).compute_units;
   });
 }
 

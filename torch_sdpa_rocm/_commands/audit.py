@@ -38,6 +38,7 @@ def _describe_kernel(kernel: dict[str, Any]) -> str:
         "{vector_registers} vector ({accumulator_registers} AGPRs), {scalar_registers} scalar"
     )
     spills = "{vector_spills} vector, {scalar_spills} scalar; {scratch_bytes} bytes of scratch"
+    steps = kernel["lds_reduction_steps"]
     rows = [
         ("Registers", registers.format(**kernel)),
         ("Spills", spills.format(**kernel)),
@@ -46,6 +47,7 @@ def _describe_kernel(kernel: dict[str, Any]) -> str:
         ("Instructions", kernel["instructions"]),
         ("Matrix", _counts(kernel["matrix_instructions"])),
         ("Cross-lane", _counts(kernel["cross_lane_steps"])),
+        ("Reductions", "unknown" if steps is None else f"{steps} LDS instructions"),
     ]
     rows += [("PROBLEM", problem) for problem in kernel["problems"]]
     lines = [f"  {label:<13} {text}" for label, text in rows]

@@ -14,11 +14,13 @@ from typing import Any, TypeVar
 from ..generator.spec import (
     BIAS_LAYOUTS,
     DTYPES,
+    FP8_DTYPES,
     LARGEST_HEAD_DIM,
     SCORINGS,
     KernelSpec,
     asm_helper_specs,
     backward_specs,
+    decode_specs,
     hopper_specs,
 )
 
@@ -56,10 +58,16 @@ def add_kernel_arguments(parser: argparse.ArgumentParser) -> None:
         choices=SCORINGS,
     )
     add_list("--bias", "its dtype (default: none)", choices=("none", "bool", "query", "fp32"))
+    add_list(
+        "--paged",
+        "also paged_attention, with caches of these dtypes",
+        choices=("query", *FP8_DTYPES),
+    )
     for flag, text in {
         "--backward": "the backward kernels",
         "--dropout": "the variants with dropout",
         "--varlen": "the variants for varlen_attention",
+        "--small-pages": "the paged variants for pages of under 16 keys",
     }.items():
         parser.add_argument(flag, action="store_true", help=f"also {text}")
     parser.add_argument(
@@ -83,13 +91,20 @@ def _requested_specs(arguments: argparse.Namespace) -> list[KernelSpec]:
         bias_dtype = bias.replace("query", dtype)
         for layout in ("none",) if bias == "none" else BIAS_LAYOUTS:
             specs.append(KernelSpec(dtype, head_dim, value_dim, scoring, bias_dtype, layout))
+    paged = [
+        replace(spec, pages=cache.replace("query", spec.dtype), small_pages=is_small)
+        for spec, cache in itertools.product(specs, arguments.paged or [])
+        for is_small in {False, arguments.small_pages}
+        if spec.bias_dtype == "none"
+    ]
+    decode = [kernel for spec in specs + paged for kernel in decode_specs(spec)]
     if arguments.dropout:
         specs += [replace(spec, dropout=True) for spec in specs]
     if arguments.varlen:
         specs += [replace(spec, packed=True) for spec in specs if spec.bias_dtype == "none"]
     if arguments.backward:
         specs += [backward for spec in specs for backward in backward_specs(spec)]
-    return specs
+    return specs + decode
 
 
 def specs_for(architecture: str, arguments: argparse.Namespace) -> list[KernelSpec]:

@@ -13,21 +13,24 @@ from triton.compiler import ASTSource, CompiledKernel, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
 
 from ..kernels.accumulator import backward_begin, backward_end
-from ..kernels.arguments import Bias, BiasGradient, Constants, Rows
+from ..kernels.arguments import Bias, BiasGradient, Cache, Constants, Rows
 from ..kernels.asm_backward_helpers import backward_asm_keys, backward_asm_query, backward_asm_rows
 from ..kernels.asm_helpers import asm_finish, asm_prepare
 from ..kernels.backward_bias import backward_bias
 from ..kernels.backward_keys import backward_keys
 from ..kernels.backward_query import backward_query, backward_rows
+from ..kernels.decode import decode_join, decode_segment
 from ..kernels.forward import attention_forward
 from .kernel import Kernel, source_digest
-from .spec import ELEMENT_BYTES, TUNED_KINDS, KernelSpec
+from .spec import ELEMENT_BYTES, FP8_DTYPES, PAGE_RUN, TUNED_KINDS, KernelSpec
 from .targets import Target
 from .tile_table import Tiles
 from .wmma_spacing import with_wmma_spacing
 
 SOURCES = {
     "forward": attention_forward,
+    "decode": decode_segment,
+    "decode_join": decode_join,
     "backward_rows": backward_rows,
     "backward_query": backward_query,
     "backward_deltas": backward_query,
@@ -90,16 +93,29 @@ def compiler_identity() -> str:
     return f"triton-{triton.__version__}-{library_bytes}"
 
 
-def _row_alignment(spec: KernelSpec, width: int) -> int:
+def _row_alignment(dtype: str, width: int) -> int:
     """In bytes: what dense rows of this width have. The dispatcher checks it on every call."""
-    return math.gcd(VECTOR_BYTES, width * ELEMENT_BYTES[spec.dtype])
+    return math.gcd(VECTOR_BYTES, width * ELEMENT_BYTES[dtype])
 
 
-def constants(spec: KernelSpec, tiles: Tiles) -> Constants:
+def _key_alignment(spec: KernelSpec) -> int:
+    if spec.bias_layout == "aligned":
+        return VECTOR_BYTES // ELEMENT_BYTES[spec.bias_dtype]
+    return PAGE_RUN if spec.pages != "none" and not spec.small_pages else 1
+
+
+def _pairs_values(spec: KernelSpec, target: Target) -> bool:
+    if target.architecture == "gfx1250":  # It transposes bytes as it reads LDS.
+        return False
+    is_wide = spec.value_dim % VECTOR_BYTES == 0 and spec.value_dim > 32
+    return spec.pages in FP8_DTYPES and spec.dtype != "fp32" and is_wide
+
+
+def constants(spec: KernelSpec, target: Target, tiles: Tiles) -> Constants:
     rows_are_vectors = all(
-        _row_alignment(spec, width) == VECTOR_BYTES for width in (spec.head_dim, spec.value_dim)
+        _row_alignment(spec.dtype, width) == VECTOR_BYTES
+        for width in (spec.head_dim, spec.value_dim)
     )
-    bias_in_vectors = spec.bias_layout == "aligned"
     return Constants(
         name=spec.name,
         kind=spec.kind,
@@ -112,7 +128,12 @@ def constants(spec: KernelSpec, tiles: Tiles) -> Constants:
         bias_layout=spec.bias_layout,
         dropout=spec.dropout,
         packed=spec.packed,
-        key_alignment=VECTOR_BYTES // ELEMENT_BYTES[spec.bias_dtype] if bias_in_vectors else 1,
+        paged=spec.pages != "none",
+        fp8=spec.pages if spec.pages in FP8_DTYPES else "none",
+        paired_values=_pairs_values(spec, target),
+        queries_in_fp16=spec.pages in FP8_DTYPES and spec.dtype == "bf16" and not target.is_amd,
+        fp8_is_native=spec.pages == target.native_fp8,
+        key_alignment=_key_alignment(spec),
         tile_rows=tiles.rows,
         tile_keys=tiles.keys,
         stages=tiles.stages,
@@ -126,10 +147,12 @@ def signature(spec: KernelSpec) -> dict[str, Any]:
     source = source_of(spec)
     annotations = get_type_hints(source.fn)
     bias_element = "i8" if spec.bias_dtype in ("bool", "none") else spec.bias_dtype
+    cache_element = "i8" if spec.pages in FP8_DTYPES else spec.dtype
+    elements = {Bias: bias_element, BiasGradient: bias_element, Cache: cache_element}
     types: dict[str, Any] = {"logsumexp": "*fp32", "C": "constexpr"}
     for name in set(source.arg_names) - set(types):
         record = annotations[name]
-        element = bias_element if record in (Bias, BiasGradient) else spec.dtype
+        element = elements.get(record, spec.dtype)
         fields = get_type_hints(record, include_extras=True).values()
         types[name] = record(*(f.__metadata__[0].replace("element", element) for f in fields))
     return {name: types[name] for name in source.arg_names}
@@ -145,17 +168,25 @@ def alignment_promises(spec: KernelSpec) -> dict[tuple[int, int], list[list[Any]
     }
     widths |= {f"grad_{name}": width for name, width in widths.items()}
     widths |= {"key_parts": spec.head_dim, "value_parts": spec.value_dim}
-    aligned = {name: (_row_alignment(spec, width), element_bytes) for name, width in widths.items()}
+    aligned = {
+        name: (_row_alignment(spec.dtype, width), element_bytes) for name, width in widths.items()
+    }
+    for name in ("key", "value"):
+        alignment = _row_alignment(spec.key_dtype, widths[name])
+        aligned[f"{name}_cache"] = (alignment, ELEMENT_BYTES[spec.key_dtype])
     aligned["accumulator"] = (VECTOR_BYTES, ELEMENT_BYTES["fp32"])
     if spec.bias_layout == "aligned":
         aligned["bias"] = (VECTOR_BYTES, ELEMENT_BYTES[spec.bias_dtype])
 
     promises = {}
     for position, name in enumerate(source_of(spec).arg_names):
+        # Without the promise, each lane of `decode_join` takes one column through all segments.
+        if name == "partials" and spec.kind == "decode":
+            promises[position, 0] = [["tt.divisibility", VECTOR_BYTES]]
         if name not in aligned:
             continue
         alignment, size = aligned[name]
-        # Each of these records begins with the fields of Rows.
+        # Each of these records begins as Rows does.
         for index, field in enumerate(Rows._fields):
             multiple = alignment if field == "data" else alignment // size
             promises[position, index] = [["tt.divisibility", multiple]]
@@ -186,6 +217,8 @@ def run_triton(spec: KernelSpec, target: Target, tiles: Tiles) -> CompiledKernel
     if target.is_amd:
         gpu = GPUTarget("hip", target.architecture, target.wave_size)
         options["waves_per_eu"] = tiles.waves_per_simd
+        if spec.kind == "decode":
+            options["matrix_instr_nonkdim"] = 16  # so that a wave can own 16 rows
     else:
         gpu = GPUTarget("cuda", int(target.architecture.removeprefix("sm_")), target.wave_size)
         if tiles.waves_per_simd > 2:  # A lane cannot have over 255 anyway.
@@ -194,7 +227,7 @@ def run_triton(spec: KernelSpec, target: Target, tiles: Tiles) -> CompiledKernel
         source = (_UncachedGluonSource if spec.kind in TUNED_KINDS else _UncachedSource)(
             source_of(spec),
             signature(spec),
-            {"C": constants(spec, tiles)},
+            {"C": constants(spec, target, tiles)},
             alignment_promises(spec),
         )
         try:
@@ -211,6 +244,16 @@ def has_inline_assembly(compiled: CompiledKernel) -> bool:
     return (
         re.search(r'\b(call|invoke|module)\b[^"\n]* asm [a-z ]*"', compiled.asm["llir"]) is not None
     )
+
+
+def lds_reduction_steps(compiled: CompiledKernel) -> int | None:
+    """The LDS instructions that an AMD kernel's line table traces to `tl.max` or `tl.sum`."""
+    assembly = compiled.asm.get("amdgcn", "")
+    if ".loc" not in assembly:
+        return None
+    reductions = re.findall(r'\.file\s+(\d+) .*"standard\.py"', assembly)
+    runs = re.findall(r"\.loc\s+(\d+) (.*?)(?=\.loc\s|\Z)", assembly, re.DOTALL)
+    return sum(code.count("\tds_") for file, code in runs if file in reductions)
 
 
 def code_object(compiled: CompiledKernel) -> bytes:
@@ -246,5 +289,6 @@ def to_kernel(compiled: CompiledKernel, spec: KernelSpec, target: Target, tiles:
         # Older AMD backends have no scratch memory, and no such field.
         scratch_bytes=getattr(metadata, "global_scratch_size", None) or 0,
         has_inline_assembly=has_inline_assembly(compiled),
+        lds_reduction_steps=lds_reduction_steps(compiled),
         code=code_object(compiled),
     )

@@ -26,6 +26,7 @@ class Kernel:
     shared_bytes: int
     scratch_bytes: int  # of global memory, per workgroup
     has_inline_assembly: bool
+    lds_reduction_steps: int | None  # None if the compiler gave no line table
     code: bytes = dataclasses.field(repr=False)
 
 

@@ -3,7 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-ELEMENT_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "bool": 1}
+ELEMENT_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "bool": 1, "e4m3fn": 1, "e4m3fnuz": 1}
+FP8_DTYPES = ("e4m3fn", "e4m3fnuz")
+PAGE_RUN = 16
+DECODE_ROWS = (16, 64)
 DTYPES = ("bf16", "fp16", "fp32")
 SCORINGS = ("folded", "scaled", "softcap")
 BIAS_LAYOUTS = ("keys", "aligned", "strided")
@@ -28,9 +31,15 @@ class KernelSpec:
         "aligned": dense rows that are read in 16-byte vectors.
         "strided": anything else.
     kind
-        "forward", or one of `backward_specs`, `hopper_specs` or `asm_helper_specs`.
+        "forward", or one of `decode_specs`, `backward_specs`, `hopper_specs` or `asm_helper_specs`.
     packed
         The sequences lie end to end, as in `varlen_attention`.
+    pages
+        The dtype of the caches of `paged_attention`.
+    small_pages
+        They hold fewer than `PAGE_RUN` keys.
+    rows
+        Of a decode kernel's tile.
     """
 
     dtype: str
@@ -42,6 +51,13 @@ class KernelSpec:
     kind: str = "forward"
     dropout: bool = False
     packed: bool = False
+    pages: str = "none"
+    small_pages: bool = False
+    rows: int = 0
+
+    @property
+    def key_dtype(self) -> str:
+        return self.dtype if self.pages == "none" else self.pages
 
     @property
     def is_asm_helper(self) -> bool:
@@ -59,7 +75,21 @@ class KernelSpec:
         if self.bias_dtype != "none":
             parts += ["bias", self.bias_dtype, self.bias_layout]
         parts += ["dropout"] * self.dropout + ["packed"] * self.packed
+        if self.pages != "none":
+            parts += ["small"] * self.small_pages + ["pages", self.pages]
+        if self.rows:
+            parts.append(f"rows{self.rows}")
         return "_".join(parts)
+
+
+def decode_specs(forward: KernelSpec) -> list[KernelSpec]:
+    """What a call with few query rows asks for in this kernel's place."""
+    if forward.bias_layout not in ("none", "keys"):
+        return []
+    # Arithmetic is not what limits these, so the scale is never folded.
+    segment = replace(forward, kind="decode", scoring=forward.scoring.replace("folded", "scaled"))
+    join = KernelSpec(forward.dtype, forward.value_dim, forward.value_dim, kind="decode_join")
+    return [*(replace(segment, rows=rows) for rows in DECODE_ROWS), join]
 
 
 def backward_specs(forward: KernelSpec) -> list[KernelSpec]:

@@ -75,7 +75,14 @@ def _precompile_command(architecture: str, spec: KernelSpec) -> str:
     command = f"python -m torch_sdpa_rocm precompile --arch {architecture} --output {output}"
     if spec.kind.startswith("asm_"):
         return command
-    extras = {"backward": spec.kind != "forward", "dropout": spec.dropout, "varlen": spec.packed}
+    extras = {
+        "backward": spec.kind.startswith("backward"),
+        "dropout": spec.dropout,
+        "varlen": spec.packed,
+        "small-pages": spec.small_pages,
+    }
+    if spec.pages != "none":
+        command += f" --paged {spec.pages.replace(spec.dtype, 'query')}"
     command += "".join(f" --{flag}" for flag, is_needed in extras.items() if is_needed)
     return (
         f"{command} --dtype {spec.dtype} --head-dim {spec.head_dim}/{spec.value_dim} "

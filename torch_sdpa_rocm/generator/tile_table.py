@@ -27,10 +27,13 @@ class Tiles:
 MOVING_TILES = Tiles(rows=64, keys=0, warps=4, stages=1, waves_per_simd=0, descriptors=0, loops=1)
 ASM_HELPER_TILES = replace(MOVING_TILES, rows=256)
 BIAS_TILES = Tiles(rows=32, keys=32, warps=2, stages=1, waves_per_simd=0, descriptors=0, loops=1)
+# `decode_join` takes `rows` columns of `keys` segments at a time.
+JOIN_TILES = replace(BIAS_TILES, keys=64, warps=1)
 # The value of a table's `kernel` column. In "keys" and "hopper", `rows` counts keys and `keys`
 # counts rows.
 TABLE_KERNELS = {
     "forward": "forward",
+    "decode": "decode",
     "backward_query": "query",
     "backward_deltas": "query",
     "backward_hopper": "hopper",
@@ -43,11 +46,14 @@ TABLE_KERNELS = {
 def choose_tiles(spec: KernelSpec, target: Target) -> Tiles:
     """A row covers elements of `bytes` and head dimensions up to `width`.
 
-    Only a row whose `extras` is 1 leaves room for a bias, a soft cap or dropout.
+    Only a row whose `extras` is 1 leaves room for a bias, a soft cap or dropout. For
+    decode, `rows` must match too.
     """
     if spec.kind not in TABLE_KERNELS:
         fixed = dict.fromkeys(("asm_prepare", "asm_finish"), ASM_HELPER_TILES)
-        return (fixed | {"backward_bias": BIAS_TILES}).get(spec.kind, MOVING_TILES)
+        return (fixed | {"backward_bias": BIAS_TILES, "decode_join": JOIN_TILES}).get(
+            spec.kind, MOVING_TILES
+        )
     needs_extras = spec.bias_dtype != "none" or spec.scoring == "softcap" or spec.dropout
     lines = (TABLES / f"{target.tile_table}.csv").read_text(encoding="utf-8").splitlines()
     table = csv.DictReader((line for line in lines if line[:1] != "#"), skipinitialspace=True)
@@ -58,6 +64,7 @@ def choose_tiles(spec: KernelSpec, target: Target) -> Tiles:
         element_bytes, width, extras = row.pop("bytes"), row.pop("width"), row.pop("extras")
         if (
             element_bytes == ELEMENT_BYTES[spec.dtype]
+            and spec.rows in (0, row["rows"])
             and width >= max(spec.head_dim, spec.value_dim)
             and (extras or not needs_extras)
         ):

@@ -25,6 +25,42 @@ class Rows(NamedTuple):
     row_stride: Int32
 
 
+class Cache(NamedTuple):
+    """A `[pages, H, page size, D]` tensor whose last stride is 1. fp8 comes as its bits."""
+
+    data: Elements
+    page_stride: Int64
+    head_stride: Int64
+    row_stride: Int64
+
+
+class BlockTable(NamedTuple):
+    """`[B, max_pages]` int32 or int64, addressed in 32-bit words."""
+
+    data: Words
+    batch_stride: Int64
+    stride: Int32
+    words: Int32
+    pages: Int32  # of the caches
+    shift: Int32  # log2 of the page size
+
+
+class HeadScale(NamedTuple):
+    data: Floats
+    stride: Int64
+    is_given: Int32
+
+
+class Partials(NamedTuple):
+    """The softmax's state for each row and segment: `[B, H, Sq, segments, tile width + 4]`.
+
+    The weighted values come first, then the maximum and the sum.
+    """
+
+    data: Floats
+    segments: Int32
+
+
 class Bias(NamedTuple):
     """A `[B, H, Sq, Sk]` tensor; a broadcast dimension has stride 0."""
 
@@ -156,6 +192,11 @@ class Constants:
     bias_layout: str
     dropout: bool
     packed: bool
+    paged: bool
+    fp8: str
+    fp8_is_native: bool
+    paired_values: bool
+    queries_in_fp16: bool
     key_alignment: int  # of each tile's first key
     tile_rows: int
     tile_keys: int

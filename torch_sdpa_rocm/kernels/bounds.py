@@ -28,12 +28,16 @@ class KeySpan(NamedTuple):
 
 
 @triton.jit
-def _load_int64(tensor: PerBatch, batch: tl.tensor, default: tl.tensor) -> tl.tensor:
+def load_int64(address: tl.tensor, words: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     # Both loads are predicated, not branched on, so that all of a sequence's are in flight at once.
-    address = tensor.data + batch * tensor.stride
-    low = tl.load(address, mask=tensor.words > 0, other=0).to(tl.int64)
-    high = tl.load(address + 1, mask=tensor.words > 1, other=0).to(tl.int64)
-    value = tl.where(tensor.words > 1, (high << 32) | (low & 0xFFFFFFFF), low)
+    low = tl.load(address, mask=wanted, other=0).to(tl.int64)
+    high = tl.load(address + 1, mask=wanted & (words > 1), other=0).to(tl.int64)
+    return tl.where(words > 1, (high << 32) | (low & 0xFFFFFFFF), low)
+
+
+@triton.jit
+def _value_of(tensor: PerBatch, batch: tl.tensor, default: tl.tensor) -> tl.tensor:
+    value = load_int64(tensor.data + batch * tensor.stride, tensor.words, tensor.words > 0)
     return tl.where(tensor.words > 0, value, default)
 
 
@@ -75,11 +79,11 @@ def load_sequence(
     shape: Shape,
     batch: tl.tensor,
 ) -> Sequence:
-    key_length = _clamp(_load_int64(key_lengths, batch, shape.keys), 0, shape.keys)
-    query_length = _clamp(_load_int64(query_lengths, batch, shape.queries), 0, shape.queries)
-    key_start = _clamp(_load_int64(key_starts, batch, 0), 0, shape.keys)
+    key_length = _clamp(_value_of(key_lengths, batch, shape.keys), 0, shape.keys)
+    query_length = _clamp(_value_of(query_lengths, batch, shape.queries), 0, shape.queries)
+    key_start = _clamp(_value_of(key_starts, batch, 0), 0, shape.keys)
     aligned_diagonal = tl.where(band.bottom_right != 0, key_length - query_length, 0)
-    diagonal = _load_int64(diagonal_offsets, batch, aligned_diagonal)
+    diagonal = _value_of(diagonal_offsets, batch, aligned_diagonal)
     return banded_sequence(query_length, key_start, key_length, diagonal, band, shape)
 
 

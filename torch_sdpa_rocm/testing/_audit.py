@@ -44,5 +44,12 @@ def audit_kernel(kernel: Kernel) -> dict[str, Any]:
     report = audit_code(kernel.code, kernel.symbol, kernel.threads, kernel.shared_bytes)
     if kernel.has_inline_assembly:
         report["problems"].append("it holds inline assembly, whose hazards LLVM cannot guard")
+    report["lds_reduction_steps"] = kernel.lds_reduction_steps
+    if (
+        kernel.architecture == "gfx1250"
+        and kernel.name.startswith("decode")
+        and kernel.lds_reduction_steps
+    ):
+        report["problems"].append("it reduces across lanes through LDS")
     identity = {"architecture": kernel.architecture, "name": kernel.name}
     return identity | {"compiler": kernel.compiler} | report

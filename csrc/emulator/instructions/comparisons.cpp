@@ -34,17 +34,21 @@ void add_type(Table& table, const std::string& type) {
 
 void add_comparisons(Table& table) {
   add_type<u16>(table, "u16");
+  add_type<i16>(table, "i16");
   add_type<u32>(table, "u32");
   add_type<i32>(table, "i32");
   add_type<u64>(table, "u64");
   add_type<i64>(table, "i64");
   add_type<float>(table, "f32");
+  table.add("v_cmp_lg_f32", lanewise([](float a, float b) { return a < b || a > b; }));
   // These hold for a NaN too.
   add_negated<std::less<float>>(table, "lt");
   add_negated<std::less_equal<float>>(table, "le");
   add_negated<std::greater<float>>(table, "gt");
   add_negated<std::greater_equal<float>>(table, "ge");
   table.add("v_cmp_u_f32", lanewise([](float a, float b) { return std::isunordered(a, b); }));
+  table.add("v_cmp_o_f16",
+            lanewise([](Half a, Half b) { return !std::isunordered(float{a}, float{b}); }));
   table.add("v_cmp_o_f32", lanewise([](float a, float b) { return !std::isunordered(a, b); }));
 }
 

@@ -66,10 +66,10 @@ Flagged<u32> extract_signed(i32 value, u32 where) {
   return nonzero<u32>(value >> (where & 31) << (32 - width) >> (32 - width));
 }
 
-template <typename T>
-void and_saveexec(Wave& wave, const Instruction& instruction) {
+template <typename T, typename Combine>
+void save_exec(Wave& wave, const Instruction& instruction) {
   const u64 before = wave.exec();
-  wave.set_exec(before & fetch<T>(wave, instruction, 1));
+  wave.set_exec(Combine{}(fetch<T>(wave, instruction, 1), static_cast<T>(before)));
   wave.set_scalar(instruction[0], before);
   wave.set_scc(wave.exec() != 0);
 }
@@ -92,7 +92,11 @@ void add_bitwise(Table& table, const std::string& size) {
   table.add("s_ashr_i" + size, scalar([](std::make_signed_t<T> a, u32 n) {
               return nonzero<T>(a >> (n & kShiftMask));
             }));
-  table.add("s_and_saveexec_b" + size, {and_saveexec<T>, "d0"});
+  table.add("s_and_saveexec_b" + size, {save_exec<T, std::bit_and<T>>, "d0"});
+  table.add("s_or_saveexec_b" + size, {save_exec<T, std::bit_or<T>>, "d0"});
+  using AndNot = decltype([](T source, T exec) { return source & ~exec; });
+  table.add("s_andn2_saveexec_b" + size + " s_and_not1_saveexec_b" + size,
+            {save_exec<T, AndNot>, "d0"});
 }
 
 // `Second` is narrower where the instruction holds a 16-bit constant.
@@ -157,6 +161,7 @@ void add_integers(Table& table) {
 }
 
 void add_floats(Table& table) {
+  table.add("s_add_f32", scalar([](float a, float b) { return a + b; }));
   table.add("s_sub_f32", scalar([](float a, float b) { return a - b; }));
   table.add("s_mul_f32", scalar([](float a, float b) { return a * b; }));
   table.add("s_max_num_f32", scalar([](float a, float b) { return larger(a, b); }));
@@ -170,6 +175,7 @@ void add_floats(Table& table) {
   table.add("s_cmp_neq_f32", scalar([](float a, float b) { return a != b; }));
   // The vector unit runs these on scalar registers.
   table.add("v_s_rcp_f32", scalar([](float a) { return flushed(1 / flushed(a)); }));
+  table.add("v_s_exp_f32", scalar([](float a) { return flushed(std::exp2(a)); }));
   table.add("v_s_log_f32", scalar([](float a) { return std::log2(flushed(a)); }));
 }
 

@@ -12,8 +12,8 @@ std::span<const Opcode> forms_of(const std::string& name) {
   static const Table& table = *[] {
     auto* all = new Table;
     for (const auto add : {add_buffer_memory, add_comparisons, add_control, add_cross_lane,
-                           add_flat_memory, add_lds_memory, add_matrix, add_packed, add_scalar,
-                           add_tensor_memory, add_vector_float, add_vector_integer}) {
+                           add_flat_memory, add_fp8, add_lds_memory, add_matrix, add_packed,
+                           add_scalar, add_tensor_memory, add_vector_float, add_vector_integer}) {
       add(*all);
     }
     return all;

@@ -26,6 +26,7 @@ void add_comparisons(Table& table);
 void add_control(Table& table);
 void add_cross_lane(Table& table);
 void add_flat_memory(Table& table);
+void add_fp8(Table& table);
 void add_lds_memory(Table& table);
 void add_matrix(Table& table);
 void add_packed(Table& table);

@@ -100,6 +100,7 @@ void add_arithmetic(Table& table) {
   table.add("v_sub_f32", lanewise([](float a, float b) { return a - b; }));
   table.add("v_subrev_f32", lanewise([](float a, float b) { return b - a; }));
   table.add("v_mul_f32", lanewise([](float a, float b) { return a * b; }));
+  table.add("v_mul_f16", lanewise([](Half a, Half b) -> Half { return a * b; }));
   table.add("v_fma_f32 v_fmaak_f32 v_fmamk_f32",
             lanewise([](float a, float b, float c) { return std::fma(a, b, c); }));
   table.add("v_fmac_f32",

@@ -59,7 +59,7 @@ void add_sums(Table& table) {
   table.add("v_sub_u32 v_sub_nc_u32",
             lanewise([](u32 a, u32 b, Clamp clamp) { return clamp.is_set && b > a ? 0 : a - b; }));
   table.add("v_subrev_u32 v_subrev_nc_u32", lanewise([](u32 a, u32 b) { return b - a; }));
-  table.add("v_add_nc_u16", lanewise([](u16 a, u16 b) -> u16 { return a + b; }));
+  table.add("v_add_nc_u16 v_add_u16", lanewise([](u16 a, u16 b) -> u16 { return a + b; }));
   table.add("v_add_nc_u64", lanewise([](u64 a, u64 b) { return a + b; }));
   table.add("v_sub_nc_u64", lanewise([](u64 a, u64 b) { return a - b; }));
   table.add("v_add_co_u32", lanewise([](u32 a, u32 b) { return with_carry(u64{a} + b); }));
@@ -86,6 +86,8 @@ void add_products(Table& table) {
   table.add("v_mad_u32_u24", lanewise([](u32 a, u32 b, u32 c) { return product_u24(a, b) + c; }));
   table.add("v_mad_i32_i24", lanewise([](i32 a, i32 b, u32 c) { return product_i24(a, b) + c; }));
   table.add("v_mad_nc_u64_u32", lanewise([](u32 a, u32 b, u64 c) { return u64{a} * b + c; }));
+  table.add("v_mad_nc_i64_i32",
+            lanewise([](i32 a, i32 b, u64 c) -> u64 { return i64{a} * b + c; }));
   table.add("v_mad_i64_i32", lanewise([](i32 a, i32 b, i64 c) {
               const __int128 sum = static_cast<__int128>(a) * b + c;
               return Flagged{static_cast<i64>(sum), sum < 0};
@@ -125,6 +127,7 @@ void add_bitwise(Table& table) {
   table.add("v_and_b32", lanewise([](u32 a, u32 b) { return a & b; }));
   table.add("v_or_b32", lanewise([](u32 a, u32 b) { return a | b; }));
   table.add("v_xor_b32", lanewise([](u32 a, u32 b) { return a ^ b; }));
+  table.add("v_cvt_u32_u16", lanewise([](u16 a) -> u32 { return a; }));
   table.add("v_and_b16", lanewise([](u16 a, u16 b) -> u16 { return a & b; }));
   table.add("v_or_b16", lanewise([](u16 a, u16 b) -> u16 { return a | b; }));
   table.add("v_or3_b32", lanewise([](u32 a, u32 b, u32 c) { return a | b | c; }));

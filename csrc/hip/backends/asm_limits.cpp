@@ -21,6 +21,7 @@ bool hides_keys_on_the_left(const Problem& problem) {
 }  // namespace
 
 std::optional<Refusal> feature_refusal(const Problem& problem) {
+  if (problem.paging) return "AITER's kernels take no pages";
   if (problem.bias.defined()) return "AITER's kernels take no bias";
   if (problem.dropout_p > 0) return "AITER's kernels take no dropout";
   if (problem.softcap) return "AITER's kernels take no softcap";

@@ -7,6 +7,7 @@
 
 #include "aten_attention.h"
 #include "aten_dropout.h"
+#include "aten_pages.h"
 #include "backends.h"
 
 namespace sdpa_rocm {
@@ -111,6 +112,7 @@ void for_each_block(const Problem& problem, Visit visit) {
 }  // namespace
 
 void run_cpu(const Problem& problem, const Results& results) {
+  if (problem.paging) return run_cpu(without_pages(problem), results);
   clear(results);
   for_each_block(problem, [&](const Block& block, const Window& window) {
     const Results computed = attend_densely(problem, block);

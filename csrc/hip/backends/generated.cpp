@@ -1,15 +1,12 @@
-// The generated forward kernel's arguments.
+// The generated forward kernels' arguments.
 #include <ATen/ops/empty.h>
 
 #include "backends.h"
-#include "kernel_launch.h"
+#include "decode.h"
 
 namespace sdpa_rocm {
 
 void run_generated(const Problem& problem, const Results& results) {
-  const KernelSpec spec = kernel_spec(problem);
-  const auto plan = plan_for(*problem.gpu, spec);
-
   const bool has_values = problem.value_dim > 0;
   const at::Tensor output = has_values ? writable(results.output)
                                        : at::empty(problem.query.sizes(), problem.query.options());
@@ -18,10 +15,14 @@ void run_generated(const Problem& problem, const Results& results) {
           ? results.logsumexp
           : at::empty(results.logsumexp.sizes(), results.logsumexp.options());
   KernelLaunch launch(problem);
-  launch.add_inputs();
   launch.arguments.output = launch.rows("output", output, true);
   launch.arguments.logsumexp = launch.pointer("logsumexp", logsumexp, true);
-  launch.run_on_tiles(*plan);
+  if (const auto decode = schedule_decode(problem)) {
+    run_decode(problem, *decode, launch);
+  } else {
+    launch.add_inputs();
+    launch.run_on_tiles(*plan_for(*problem.gpu, kernel_spec(problem)));
+  }
 
   if (has_values && !output.is_same(results.output)) results.output.copy_(output);
   if (!logsumexp.is_same(results.logsumexp)) results.logsumexp.copy_(logsumexp);

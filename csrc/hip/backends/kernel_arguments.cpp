@@ -18,6 +18,9 @@ struct Field {
   Field { #path, offsetof(KernelArguments, path), sizeof(KernelArguments{}.path) }
 #define PER_ROW(name) FIELD(name.data), FIELD(name.batch_stride), FIELD(name.head_stride)
 #define STRIDED(name) PER_ROW(name), FIELD(name.row_stride)
+#define CACHE(name) \
+  FIELD(name.data), FIELD(name.page_stride), FIELD(name.head_stride), FIELD(name.row_stride)
+#define HEAD_SCALE(name) FIELD(name.data), FIELD(name.stride), FIELD(name.is_given)
 #define PER_BATCH(name) FIELD(name.data), FIELD(name.stride), FIELD(name.words)
 
 constexpr Field kFields[] = {
@@ -26,6 +29,16 @@ constexpr Field kFields[] = {
     STRIDED(value),
     STRIDED(output),
     FIELD(logsumexp),
+    CACHE(key_cache),
+    CACHE(value_cache),
+    PER_BATCH(block_table),
+    FIELD(block_table.batch_stride),
+    FIELD(block_table.pages),
+    FIELD(block_table.shift),
+    HEAD_SCALE(key_scale),
+    HEAD_SCALE(value_scale),
+    FIELD(partials.data),
+    FIELD(partials.segments),
     STRIDED(bias),
     FIELD(bias.key_stride),
     PER_BATCH(key_lengths),

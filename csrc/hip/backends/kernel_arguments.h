@@ -14,6 +14,24 @@ struct KernelArguments {
     int64_t batch_stride, head_stride;
     int32_t row_stride;
   };
+  struct Cache {
+    const void* data;
+    int64_t page_stride, head_stride, row_stride;
+  };
+  struct BlockTable {
+    const void* data;
+    int64_t batch_stride;
+    int32_t stride, words, pages, shift;
+  };
+  struct HeadScale {
+    const void* data;
+    int64_t stride;
+    int32_t is_given;
+  };
+  struct Partials {
+    void* data;
+    int32_t segments;
+  };
   struct Bias {
     const void* data;
     int64_t batch_stride, head_stride, row_stride, key_stride;
@@ -68,6 +86,10 @@ struct KernelArguments {
 
   Rows query, key, value, output;
   Rows grad_query, grad_key, grad_value, grad_output;
+  Cache key_cache, value_cache;
+  BlockTable block_table;
+  HeadScale key_scale, value_scale;
+  Partials partials;
   StridedValues grad_logsumexp;
   BiasGradient grad_bias;
   RowValues shifts, deltas;

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
+#include <bit>
 #include <limits>
 #include <numeric>
 
@@ -16,17 +17,24 @@ namespace {
 constexpr int64_t kLargestRowStride = 1 << 21;
 
 // A kernel is compiled for the alignment that dense rows of its width have.
+bool is_aligned(const at::Tensor& tensor) {
+  return has_aligned_rows(tensor, std::gcd(kVectorBytes, tensor.size(3) * tensor.element_size()));
+}
+
 bool is_addressable(const at::Tensor& tensor) {
-  const int64_t alignment = std::gcd(kVectorBytes, tensor.size(3) * tensor.element_size());
-  return has_aligned_rows(tensor, alignment) && row_stride(tensor) >= tensor.size(3) &&
+  return is_aligned(tensor) && row_stride(tensor) >= tensor.size(3) &&
          row_stride(tensor) <= kLargestRowStride;
 }
+
+// From one batch element's value to the next, or along a row of a block table.
+int64_t step_of(const at::Tensor& tensor) { return used_stride(tensor, tensor.dim() == 2 ? 1 : 0); }
 
 at::Tensor readable_per_batch(const at::Tensor& tensor, c10::Device device) {
   if (!tensor.defined()) return tensor;
   const bool in_place = tensor.device() == device &&
                         (tensor.scalar_type() == at::kInt || tensor.scalar_type() == at::kLong) &&
-                        used_stride(tensor, 0) <= std::numeric_limits<int32_t>::max() / 2;
+                        step_of(tensor) * (tensor.dim() == 2 ? tensor.size(1) : 1) <=
+                            std::numeric_limits<int32_t>::max() / 2;
   return in_place ? tensor : as_int64(tensor, device).contiguous();
 }
 
@@ -78,6 +86,37 @@ void KernelLaunch::add_inputs() {
   arguments.key = readable_rows("key", problem_.key);
   // Without values the logsumexp is still wanted; the keys stand in for them.
   arguments.value = problem_.value_dim > 0 ? readable_rows("value", problem_.value) : arguments.key;
+  add_scoring();
+}
+
+void KernelLaunch::add_caches() {
+  arguments.query = readable_rows("query", problem_.query);
+  arguments.key_cache = readable_cache("key", problem_.key);
+  arguments.value_cache =
+      problem_.value_dim > 0 ? readable_cache("value", problem_.value) : arguments.key_cache;
+  add_scoring();
+  if (problem_.paging) add_paging(*problem_.paging);
+}
+
+void KernelLaunch::add_paging(const Paging& paging) {
+  const auto [data, stride, words] = per_batch("block_table", paging.block_table);
+  const at::Tensor& table = owned_.back();
+  arguments.block_table = {data,
+                           table.stride(0) * words,
+                           stride,
+                           words,
+                           static_cast<int32_t>(problem_.key.size(0)),
+                           std::countr_zero(static_cast<uint64_t>(problem_.key.size(2)))};
+  const auto head_scale = [&](const char* name, const at::Tensor& scale) {
+    if (!scale.defined()) return KernelArguments::HeadScale{};
+    return KernelArguments::HeadScale{pointer(name, scale), scale.numel() > 1 ? scale.stride(0) : 0,
+                                      true};
+  };
+  arguments.key_scale = head_scale("key_scale", paging.key_scale);
+  arguments.value_scale = head_scale("value_scale", paging.value_scale);
+}
+
+void KernelLaunch::add_scoring() {
   arguments.scoring = {static_cast<float>(problem_.scale),
                        static_cast<float>(problem_.softcap.value_or(0))};
   if (const at::Tensor& bias = problem_.bias; bias.defined()) {
@@ -119,6 +158,13 @@ KernelArguments::Rows KernelLaunch::readable_rows(const char* name, const at::Te
       name, is_addressable(tensor) ? tensor : owned_.emplace_back(writable(tensor).copy_(tensor)));
 }
 
+KernelArguments::Cache KernelLaunch::readable_cache(const char* name, const at::Tensor& given) {
+  const at::Tensor& tensor =
+      is_aligned(given) ? given : owned_.emplace_back(given.clone(at::MemoryFormat::Contiguous));
+  return {pointer(name, tensor), used_stride(tensor, 0), used_stride(tensor, 1),
+          used_stride(tensor, 2)};
+}
+
 KernelArguments::RowValues KernelLaunch::row_values(const char* name, const at::Tensor& tensor,
                                                     bool is_written) {
   return {pointer(name, tensor, is_written), tensor.stride(0), tensor.stride(1)};
@@ -140,7 +186,7 @@ KernelArguments::PerBatch KernelLaunch::per_batch(const char* name, const at::Te
   const at::Tensor& tensor =
       owned_.emplace_back(readable_per_batch(given, problem_.query.device()));
   const auto words = static_cast<int32_t>(tensor.element_size() / sizeof(int32_t));
-  return {pointer(name, tensor), static_cast<int32_t>(used_stride(tensor, 0)) * words, words};
+  return {pointer(name, tensor), static_cast<int32_t>(step_of(tensor)) * words, words};
 }
 
 void KernelLaunch::run(const Plan& plan, int64_t workgroups) {
@@ -169,13 +215,17 @@ void KernelLaunch::run_on_tiles(const Plan& plan, bool of_keys) {
   // As find_place in kernels/schedule.py counts them.
   const int64_t tiles =
       problem_.packing ? extent / rows + problem_.sequences() : (extent + rows - 1) / rows;
+  run_on_heads(plan, heads, tiles);
+}
+
+void KernelLaunch::run_on_heads(const Plan& plan, int64_t heads, int64_t workgroups) {
   const int64_t pairs = problem_.batch * heads;
-  const int64_t pairs_per_launch = std::clamp<int64_t>(kWorkgroupsPerLaunch / tiles, 1, pairs);
+  const int64_t pairs_per_launch = std::clamp<int64_t>(kWorkgroupsPerLaunch / workgroups, 1, pairs);
   for (int64_t first = 0; first < pairs; first += pairs_per_launch) {
     const int64_t count = std::min(pairs_per_launch, pairs - first);
     arguments.work = {first / heads, static_cast<int32_t>(first % heads),
                       static_cast<int32_t>(count)};
-    run(plan, count * tiles);
+    run(plan, count * workgroups);
   }
 }
 

@@ -19,6 +19,8 @@ class KernelLaunch {
 
   // Q, K, V, the bias, the scoring and dropout. Whatever a kernel cannot read in place is copied.
   void add_inputs();
+  // The same for the decode kernels, which take K and V as caches.
+  void add_caches();
   void add_backward(const Backward& backward, const at::Tensor& shifts, const at::Tensor& deltas);
   // Returns where they are written: elsewhere, for one whose rows lie too far apart.
   Gradients add_gradients(const Gradients& gradients);
@@ -31,12 +33,17 @@ class KernelLaunch {
 
   void run(const Plan& plan, int64_t workgroups);
 
-  // One workgroup for each tile of rows, or of keys, of each head, in as many grids as that takes.
+  // This many workgroups for each head of each batch element, in as many grids as that takes.
+  void run_on_heads(const Plan& plan, int64_t heads, int64_t workgroups);
+  // One workgroup for each tile of rows, or of keys, of each head.
   void run_on_tiles(const Plan& plan, bool of_keys = false);
 
   KernelArguments arguments{};
 
  private:
+  void add_scoring();
+  void add_paging(const Paging& paging);
+  KernelArguments::Cache readable_cache(const char* name, const at::Tensor& tensor);
   KernelArguments::Rows readable_rows(const char* name, const at::Tensor& tensor);
   KernelArguments::PerBatch per_batch(const char* name, const at::Tensor& tensor);
 

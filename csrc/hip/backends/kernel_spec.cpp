@@ -13,6 +13,10 @@ std::string_view short_name(at::ScalarType type) {
       return "fp32";
     case at::kBool:
       return "bool";
+    case at::kFloat8_e4m3fn:
+      return "e4m3fn";
+    case at::kFloat8_e4m3fnuz:
+      return "e4m3fnuz";
     default:
       TORCH_INTERNAL_ASSERT(false, "no kernel reads ", type);
   }
@@ -58,6 +62,7 @@ KernelSpec kernel_spec(const Problem& problem) {
       .bias_layout = bias_layout_of(problem),
       .dropout = problem.dropout_p > 0,
       .packed = problem.packing.has_value(),
+      .pages = problem.paging ? short_name(problem.key.scalar_type()) : "none",
   };
 }
 
@@ -66,7 +71,8 @@ std::string KernelSpec::json() const {
                   value_dim, R"(, "scoring": ")", scoring, R"(", "bias_dtype": ")", bias_dtype,
                   R"(", "bias_layout": ")", bias_layout, R"(", "kind": ")", kind,
                   R"(", "dropout": )", dropout ? "true" : "false", R"(, "packed": )",
-                  packed ? "true" : "false", "}");
+                  packed ? "true" : "false", R"(, "pages": ")", pages, R"(", "small_pages": )",
+                  small_pages ? "true" : "false", R"(, "rows": )", rows, "}");
 }
 
 }  // namespace sdpa_rocm

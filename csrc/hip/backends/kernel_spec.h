@@ -23,6 +23,9 @@ struct KernelSpec {
   std::string_view kind = "forward";
   bool dropout = false;
   bool packed = false;
+  std::string_view pages = "none";
+  bool small_pages = false;
+  int64_t rows = 0;
 
   auto operator<=>(const KernelSpec&) const = default;
   std::string json() const;

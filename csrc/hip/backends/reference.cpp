@@ -4,6 +4,7 @@
 
 #include "aten_attention.h"
 #include "aten_dropout.h"
+#include "aten_pages.h"
 #include "backends.h"
 
 namespace sdpa_rocm {
@@ -45,6 +46,7 @@ Block whole_block(const Problem& problem) {
 }  // namespace
 
 void run_reference(const Problem& problem, const Results& results) {
+  if (problem.paging) return run_reference(without_pages(problem), results);
   if (problem.keys == 0) return clear(results);
   const Results computed = attend_densely(problem, whole_block(problem));
   results.output.copy_(computed.output);

@@ -3,7 +3,7 @@
 #include <torch/library.h>
 
 #include "backends/backends.h"
-#include "backends/kernel_spec.h"
+#include "backends/decode_schedule.h"
 #include "selection.h"
 #include "signatures.h"
 
@@ -30,8 +30,12 @@ void run(const Selection& selection, const Problem& problem, const Results& resu
 
 // In JSON: the spec of a generated kernel, or the name of one of AITER's.
 Strings kernels_of(const Selection& selection, const Problem& problem) {
-  if (selection.backend == Backend::Generated && problem.has_rows())
-    return {kernel_spec(problem).json()};
+  if (selection.backend == Backend::Generated && problem.has_rows()) {
+    const auto decode = schedule_decode(problem);
+    if (!decode) return {kernel_spec(problem).json()};
+    if (decode->segments == 1) return {decode->spec.json()};
+    return {decode->spec.json(), decode->join_spec().json()};
+  }
   Strings kernels;
   if (const auto& schedule = selection.asm_schedule) {
     if (!schedule->dense) kernels.push_back(asm_prepare_spec().json());
@@ -91,12 +95,21 @@ struct PackedKernel {
   }
 };
 
+template <typename... Arguments>
+struct PagedKernel {
+  static std::tuple<at::Tensor, at::Tensor> attention(Arguments... arguments) {
+    Results results = attend(validate(PagedCall{arguments...}));
+    return {std::move(results.output), std::move(results.logsumexp)};
+  }
+};
+
 using Attention = WithPaddedArguments<Kernels>;
 
 void register_attention(torch::Library& library) {
   library.impl("attention", TORCH_FN(Attention::attention));
   library.impl("attention.out", TORCH_FN(Attention::attention_out));
   library.impl("varlen_attention", TORCH_FN(WithPackedArguments<PackedKernel>::attention));
+  library.impl("paged_attention", TORCH_FN(WithPagedArguments<PagedKernel>::attention));
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Q, K and V follow the autocast dtype. `attention.out` is never cast.
+// Q, K and V follow the autocast dtype. `attention.out` and fp8 caches are never cast.
 #include <ATen/autocast_mode.h>
 #include <torch/library.h>
 
@@ -25,7 +25,8 @@ void cast_inputs(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto arguments = stack->end() - static_cast<ptrdiff_t>(op.schema().arguments().size());
   const at::ScalarType type = at::autocast::get_autocast_dtype(device);
   for (auto input = arguments; input != arguments + 3; ++input) {
-    if (at::autocast::is_eligible(input->toTensor(), device)) {
+    if (at::autocast::is_eligible(input->toTensor(), device) &&
+        !c10::isFloat8Type(input->toTensor().scalar_type())) {
       *input = convert(input->toTensor(), type);
     }
   }
@@ -51,10 +52,12 @@ torch::CppFunction autocast() {
 TORCH_LIBRARY_IMPL(sdpa_rocm, AutocastCPU, library) {
   library.impl("attention", autocast<at::kCPU>());
   library.impl("varlen_attention", autocast<at::kCPU>());
+  library.impl("paged_attention", autocast<at::kCPU>());
 }
 TORCH_LIBRARY_IMPL(sdpa_rocm, AutocastCUDA, library) {
   library.impl("attention", autocast<at::kCUDA>());
   library.impl("varlen_attention", autocast<at::kCUDA>());
+  library.impl("paged_attention", autocast<at::kCUDA>());
 }
 TORCH_LIBRARY_IMPL(_sdpa_rocm, AutocastCPU, library) {
   library.impl("explain", autocast<at::kCPU>());

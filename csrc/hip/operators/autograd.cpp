@@ -138,7 +138,8 @@ void refuse_gradients(const c10::OperatorHandle& op, c10::DispatchKeySet keys, S
     if (!arguments[index].isTensor()) continue;
     const at::Tensor& tensor = arguments[index].toTensor();
     TORCH_CHECK(!wants_gradient(tensor) && !has_tangent(tensor),
-                "sdpa_rocm: attention.out is not differentiable, but ", parameters[index].name(),
+                "sdpa_rocm: ", c10::toString(op.operator_name()).substr(std::size("sdpa_rocm:")),
+                " is not differentiable, but ", parameters[index].name(),
                 " wants a gradient; call it under torch.no_grad()");
   }
   redispatch(op, keys, stack);
@@ -150,6 +151,7 @@ TORCH_LIBRARY_IMPL(sdpa_rocm, Autograd, library) {
   library.impl("attention", torch::CppFunction::makeFromBoxedFunction<record_gradients>());
   library.impl("varlen_attention", torch::CppFunction::makeFromBoxedFunction<record_gradients>());
   library.impl("attention.out", torch::CppFunction::makeFromBoxedFunction<refuse_gradients>());
+  library.impl("paged_attention", torch::CppFunction::makeFromBoxedFunction<refuse_gradients>());
 }
 
 // Double backward raises when it is attempted, and not when a graph is merely kept for it.

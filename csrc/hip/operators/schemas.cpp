@@ -42,6 +42,12 @@ TORCH_LIBRARY(sdpa_rocm, library) {
       ("varlen_attention(" + kVarlenArguments + ") -> (Tensor output, Tensor logsumexp)").c_str(),
       {at::Tag::pt2_compliant_tag});
   library.def(
+      "paged_attention(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, "
+      "Tensor key_lengths, Tensor? query_lengths=None, Tensor? key_scale=None, "
+      "Tensor? value_scale=None, SymInt? window_left=None, float? scale=None, "
+      "float? softcap=None) -> (Tensor output, Tensor logsumexp)",
+      tags);
+  library.def(
       "scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, "
       "Tensor? attn_mask=None, float dropout_p=0.0, bool is_causal=False, float? scale=None, "
       "bool enable_gqa=False, Tensor? key_lengths=None, Tensor? query_lengths=None) -> Tensor",

@@ -32,6 +32,13 @@ std::optional<std::string> generated_refusal(const Problem& problem) {
     return c10::str("Hq, Sq and Sk must be at most ", kLargestExtent, " on a GPU, got ",
                     problem.heads, ", ", problem.queries, " and ", problem.keys);
   }
+  if (problem.paging && problem.key_heads > 0) {
+    const int64_t rows = problem.heads / problem.key_heads * problem.queries;
+    if (std::max(rows, problem.key.size(0)) > kLargestExtent) {
+      return c10::str("the pages, and Sq * Hq / Hk, must be at most ", kLargestExtent,
+                      " on a GPU, got ", problem.key.size(0), " and ", rows);
+    }
+  }
   return std::nullopt;
 }
 

@@ -58,7 +58,7 @@ bool check_integers(const char* name, const at::Tensor& tensor, std::optional<in
 }
 
 at::Tensor as_int64(const at::Tensor& tensor, c10::Device device) {
-  at::Tensor values = tensor.reshape({tensor.size(0)}).to(at::kLong);
+  at::Tensor values = (tensor.dim() == 4 ? tensor.flatten() : tensor).to(at::kLong);
   if (tensor.scalar_type() == at::kUInt64) {
     values = values.masked_fill(values.lt(0), std::numeric_limits<int64_t>::max());
   }

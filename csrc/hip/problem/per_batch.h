@@ -17,7 +17,8 @@ void check_per_batch(const char* name, const at::Tensor& tensor, std::optional<i
 bool check_integers(const char* name, const at::Tensor& tensor, std::optional<int64_t> limit,
                     const at::Tensor& query, const Gpu* gpu);
 
-// The values as an int64 [B] on `device`, without waiting for a GPU. A uint64 saturates.
+// The values as an int64 [B], or a table's as [B, N], on `device`, without waiting for a GPU. A
+// uint64 saturates.
 at::Tensor as_int64(const at::Tensor& tensor, c10::Device device);
 
 }  // namespace sdpa_rocm

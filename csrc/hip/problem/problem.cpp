@@ -10,14 +10,12 @@
 namespace sdpa_rocm {
 namespace {
 
-void check_types(const Call& call, const Gpu* gpu) {
+void check_query_type(const Call& call, const Gpu* gpu) {
   const at::ScalarType type = call.query.scalar_type();
   const bool is_common = type == at::kBFloat16 || type == at::kHalf || type == at::kFloat;
   TORCH_CHECK(is_common || (type == at::kDouble && !gpu),
               "sdpa_rocm: query must be bfloat16, float16 or float32 (or float64 on the CPU), got ",
               dtype_name(type));
-  check_same_dtype("key", call.key, call.query);
-  check_same_dtype("value", call.value, call.query);
 }
 
 void check_shapes(const Call& call) {
@@ -32,12 +30,16 @@ void check_shapes(const Call& call) {
   const auto query = call.query.sizes();
   const auto key = call.key.sizes();
   const auto value = call.value.sizes();
-  TORCH_CHECK(query[3] > 0, "sdpa_rocm: query must have a head dimension of at least 1, got shape ",
-              query);
   TORCH_CHECK(key[0] == query[0] && key[3] == query[3], "sdpa_rocm: key must have shape [",
               query[0], ", Hk, Sk, ", query[3], "] to match query ", query, ", got ", key);
   TORCH_CHECK(value.slice(0, 3) == key.slice(0, 3), "sdpa_rocm: value must have shape [", key[0],
               ", ", key[1], ", ", key[2], ", Dv] to match key ", key, ", got ", value);
+}
+
+void check_heads(const Call& call) {
+  const auto query = call.query.sizes(), key = call.key.sizes();
+  TORCH_CHECK(query[3] > 0, "sdpa_rocm: query must have a head dimension of at least 1, got shape ",
+              query);
   TORCH_CHECK(query[1] == 0 || (key[1] > 0 && query[1] % key[1] == 0),
               "sdpa_rocm: the heads of query must be a multiple of the heads of key, got ",
               query[1], " and ", key[1]);
@@ -126,14 +128,20 @@ void check_dropout(const Call& call) {
 Problem validate(const Call& call) {
   check_same_device("key", call.key, call.query);
   check_same_device("value", call.value, call.query);
-  const Gpu* gpu = gpu_of(call.query.device());
-  check_types(call, gpu);
+  check_same_dtype("key", call.key, call.query);
+  check_same_dtype("value", call.value, call.query);
   check_shapes(call);
+  return validate_with_keys(call, call.key.size(2));
+}
+
+Problem validate_with_keys(const Call& call, int64_t keys) {
+  const Gpu* gpu = gpu_of(call.query.device());
+  check_query_type(call, gpu);
+  check_heads(call);
   check_scoring(call);
   check_dropout(call);
 
   const auto query = call.query.sizes();
-  const int64_t keys = call.key.size(2);
   const auto per_batch = [&](const char* name, const OptionalTensor& tensor,
                              std::optional<int64_t> limit) {
     if (!is_given(tensor)) return at::Tensor();

@@ -49,6 +49,13 @@ struct Packing {
   int64_t most_queries, most_keys;  // of one sequence, by the caller's word
 };
 
+// The key and value of a paged problem are caches, [pages, Hk, page size, D], and `keys` is what a
+// row of the table can hold.
+struct Paging {
+  at::Tensor block_table;
+  at::Tensor key_scale, value_scale;  // one value, or one per key head
+};
+
 // Absent tensors are undefined.
 struct Problem {
   const Gpu* gpu;  // null on the CPU
@@ -62,6 +69,7 @@ struct Problem {
   double dropout_p;
   at::Tensor dropout_seed;
   std::optional<Packing> packing;
+  std::optional<Paging> paging;
 
   int64_t sequences() const { return packing ? packing->sequences : batch; }
   int64_t most_queries() const { return packing ? packing->most_queries : queries; }
@@ -75,5 +83,9 @@ struct Problem {
 
 // Throws, naming the argument, unless the call is one that the contract allows.
 Problem validate(const Call& call);
+
+// For a caller that has checked the ranks of Q, K and V, and K and V against Q, by rules of its
+// own.
+Problem validate_with_keys(const Call& call, int64_t keys);
 
 }  // namespace sdpa_rocm
