@@ -158,7 +158,7 @@ def signature(spec: KernelSpec) -> dict[str, Any]:
     return {name: types[name] for name in source.arg_names}
 
 
-def alignment_promises(spec: KernelSpec) -> dict[tuple[int, int], list[list[Any]]]:
+def alignment_promises(spec: KernelSpec, target: Target) -> dict[tuple[int, int], list[list[Any]]]:
     element_bytes = ELEMENT_BYTES[spec.dtype]
     widths = {
         "query": spec.head_dim,
@@ -181,7 +181,8 @@ def alignment_promises(spec: KernelSpec) -> dict[tuple[int, int], list[list[Any]
     promises = {}
     for position, name in enumerate(source_of(spec).arg_names):
         # Without the promise, each lane of `decode_join` takes one column through all segments.
-        if name == "partials" and spec.kind == "decode":
+        # Older Tritons would sum across AMD's lanes through LDS.
+        if name == "partials" and (spec.kind == "decode" or not target.is_amd):
             promises[position, 0] = [["tt.divisibility", VECTOR_BYTES]]
         if name not in aligned:
             continue
@@ -228,7 +229,7 @@ def run_triton(spec: KernelSpec, target: Target, tiles: Tiles) -> CompiledKernel
             source_of(spec),
             signature(spec),
             {"C": constants(spec, target, tiles)},
-            alignment_promises(spec),
+            alignment_promises(spec, target),
         )
         try:
             return triton.compile(source, target=gpu, options=options)
