@@ -37,6 +37,9 @@ hipError_t hipGetDevicePropertiesR0600(hipDeviceProp_tR0600* properties, int dev
 hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus* status) {
   return forward(__func__, stream, status);
 }
+hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode* mode) {
+  return forward(__func__, mode);
+}
 hipError_t hipModuleLoadData(hipModule_t* module, const void* image) {
   return forward(__func__, module, image);
 }

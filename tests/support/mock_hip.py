@@ -36,6 +36,7 @@ DEVICES = [
 # The name and the compute units, where they matter.
 PRODUCTS = {5: ("", 80), 6: ("AMD Instinct MI308X", 20)}
 INVALID_VALUE = 1
+GLOBAL_CAPTURE_MODE, RELAXED_CAPTURE_MODE = 0, 2
 Handler = ctypes.CFUNCTYPE(
     ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint64), ctypes.c_int
 )
@@ -70,9 +71,9 @@ def skip_unless_buildable(name):
         pytest.skip(f"Triton {triton_version()} cannot build for {name}")
 
 
-def check_alignment_promises(spec, values):
+def check_alignment_promises(spec, target, values):
     records = list(signature(spec).items())
-    for (record, field), [[_, multiple]] in alignment_promises(spec).items():
+    for (record, field), [[_, multiple]] in alignment_promises(spec, target).items():
         name, types = records[record]
         assert values[f"{name}.{types._fields[field]}"] % multiple == 0
 
@@ -113,6 +114,10 @@ class MockHip:
     @property
     def current_device(self):
         return getattr(self._thread, "device", 0)
+
+    @property
+    def capture_mode(self):
+        return getattr(self._thread, "capture_mode", GLOBAL_CAPTURE_MODE)
 
     def find_kernel(self, architecture, spec_json):
         kernel = kernel_for_dispatcher(architecture, spec_json)
@@ -163,6 +168,10 @@ class MockHip:
     def hipStreamIsCapturing(self, stream, result):
         ctypes.c_int.from_address(result).value = self.capturing
 
+    def hipThreadExchangeStreamCaptureMode(self, address):
+        mode = ctypes.c_int.from_address(address)
+        mode.value, self._thread.capture_mode = self.capture_mode, mode.value
+
     def hipModuleLoadData(self, result, image):
         header = ctypes.string_at(image, 64)  # It gives the file's size.
         kernel, spec = next(
@@ -183,6 +192,8 @@ class MockHip:
 
     def hipModuleUnload(self, handle):
         self._module_on_current_device(handle)
+        is_allowed = not self.capturing or self.capture_mode == RELAXED_CAPTURE_MODE
+        assert is_allowed, "the unload invalidated a graph capture"
         del self.modules[handle]
 
     def hipModuleGetFunction(self, result, handle, symbol):
@@ -195,6 +206,8 @@ class MockHip:
     ):
         kernel, spec = self._module_on_current_device(handle)
         assert block_yz == 1 and 0 < x * threads < 2**32
+        assert 0 < y <= 2**16 and 0 < z <= 2**16
+        assert bool(parameters) != bool(extra)
         if spec is None:
             _, buffer, _, size, _ = (ctypes.c_uint64 * 5).from_address(extra)
             values = ctypes.string_at(buffer, ctypes.c_size_t.from_address(size).value)
@@ -205,7 +218,7 @@ class MockHip:
                 name: int.from_bytes(ctypes.string_at(address, size), "little")
                 for (name, size), address in zip(kernel.parameters, addresses, strict=True)
             }
-            check_alignment_promises(spec, values)
+            check_alignment_promises(spec, find_target(kernel.architecture), values)
         self.launches.append(Launch(kernel.name, self.current_device, x * y * z, values))
         if count := min(x, self.most_workgroups):
             chip = kernel.architecture

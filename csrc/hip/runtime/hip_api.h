@@ -31,6 +31,10 @@ inline constexpr int kInvalidImage = 200;
 inline constexpr int kNotFound = 500;
 inline constexpr int kLaunchFailure = 719;
 inline constexpr int kCaptureStatusNone = 0;
+inline constexpr int kCaptureModeRelaxed = 2;
+
+// hipThreadExchangeStreamCaptureMode. The emulator, which captures nothing, does not have it.
+using ExchangeCaptureMode = int(int*);
 
 // The marks in a launch's `extra`, which passes the arguments as one buffer.
 inline constexpr size_t kLaunchBufferPointer = 1;

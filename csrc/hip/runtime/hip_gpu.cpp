@@ -10,6 +10,8 @@ namespace {
 struct HipApi {
   void* library;
   SDPA_ROCM_HIP_FUNCTIONS(SDPA_ROCM_BIND_SYMBOL)
+  hip::ExchangeCaptureMode* exchange_capture_mode = reinterpret_cast<hip::ExchangeCaptureMode*>(
+      dlsym(library, "hipThreadExchangeStreamCaptureMode"));
   // Only a stand-in for HIP has this.
   DeclareTensors* declare_tensors =
       reinterpret_cast<DeclareTensors*>(dlsym(library, "sdpa_rocm_declare_tensors"));
@@ -39,6 +41,29 @@ class CurrentDevice {
   const HipApi& api_;
   int index_;
   int previous_ = 0;
+};
+
+// In any other mode, HIP answers an unload by invalidating the graph captures under way, even
+// those of other threads.
+class RelaxedCaptureMode {
+ public:
+  explicit RelaxedCaptureMode(const HipApi& api) : api_(api) {
+    api_.check(exchange(), "hipThreadExchangeStreamCaptureMode");
+  }
+  RelaxedCaptureMode(const RelaxedCaptureMode&) = delete;
+  ~RelaxedCaptureMode() {
+    if (exchange() != hip::kSuccess) {
+      TORCH_WARN("sdpa_rocm: hipThreadExchangeStreamCaptureMode could not restore the mode");
+    }
+  }
+
+ private:
+  int exchange() {
+    return api_.exchange_capture_mode ? api_.exchange_capture_mode(&mode_) : hip::kSuccess;
+  }
+
+  const HipApi& api_;
+  int mode_ = hip::kCaptureModeRelaxed;
 };
 
 hip::DeviceProperties properties_of(const HipApi& api, int index) {
@@ -76,6 +101,7 @@ class HipGpu final : public Gpu {
 
   void unload_module(void* module) const override {
     const CurrentDevice current(api_, index);
+    const RelaxedCaptureMode relaxed(api_);
     SDPA_ROCM_CALL(api_, hipModuleUnload, static_cast<ihipModule_t*>(module));
   }
 
