@@ -1,5 +1,6 @@
 """The HIP side of the dispatcher, against the mock runtime."""
 
+import argparse
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,10 +8,17 @@ import pytest
 import torch
 
 from support.checks import assert_accurate, check_call, random_inputs
-from support.mock_hip import DEVICES, architecture, device_of, skip_unless_buildable
+from support.mock_hip import (
+    DEVICES,
+    GLOBAL_CAPTURE_MODE,
+    architecture,
+    device_of,
+    skip_unless_buildable,
+)
 from support.native import compile_cpp
 from support.processes import run_python
 from torch_sdpa_rocm import attention, explain
+from torch_sdpa_rocm._commands import info
 from torch_sdpa_rocm._extension import native
 from torch_sdpa_rocm.generator.targets import AMD_ARCHITECTURES
 
@@ -98,8 +106,10 @@ def test_a_batch_past_the_grid_limit_takes_several_launches(hip):
     assert torch.equal(output.flatten()[written], value.flatten()[written])
 
 
-def test_threads_that_miss_together_keep_one_module(hip):
+@pytest.mark.parametrize("capturing", [False, True])
+def test_threads_that_miss_together_keep_one_module(hip, capturing):
     hip.most_workgroups = 0
+    hip.capturing = capturing
     all_missed = threading.Barrier(4, timeout=120)
 
     def find_kernel(*request):
@@ -109,6 +119,7 @@ def test_threads_that_miss_together_keep_one_module(hip):
     def call(_):
         with hip.standing_in():
             attention(*random_inputs())
+        assert hip.capture_mode == GLOBAL_CAPTURE_MODE
 
     native.set_kernel_source(find_kernel)
     with ThreadPoolExecutor(4) as pool:
@@ -220,3 +231,15 @@ def test_the_hip_runtime_is_the_one_behind_pytorch(hip, tmp_path):
         print(*(native.open_gpu(index).architecture for index in range({len(DEVICES)})))
     """)
     assert result.stdout.split() == [architecture(device) for device in range(len(DEVICES))]
+
+
+def test_info_reports_a_device_that_pytorch_counts_and_hip_lacks(hip, monkeypatch):
+    monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "-1")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(native, "open_gpu", lambda _: native.open_stand_in(hip.library, 99))
+    hip.failing = {"hipGetDevicePropertiesR0600"}
+    report = info.run(argparse.Namespace())
+    assert (report["ok"], report["gpus"]) == (False, [])
+    text = info.describe(report)
+    assert "PyTorch counts device 0, which cannot be opened: sdpa_rocm: hipGetDevice" in text
+    assert "ROCR_VISIBLE_DEVICES=-1" in text

@@ -18,6 +18,16 @@ from ..generator.store import bundle_directory, cache_directory, has_triton, sta
 from ..generator.targets import AMD_ARCHITECTURES
 from ..testing._disassembler import find_disassembler
 
+# Ours, then those that decide which GPUs the runtime shows, and as what.
+_SETTING_PREFIXES = (
+    "SDPA_ROCM_",
+    "AITER_ASM_DIR",
+    "ROCR_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "CUDA_VISIBLE_DEVICES",
+    "HSA_OVERRIDE_GFX_VERSION",
+)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """It has none of its own."""
@@ -46,6 +56,23 @@ def _gpu(index: int) -> dict[str, Any]:
         "architecture": gpu.architecture,
         "refusal": gpu.refusal,
     }
+
+
+def _gpus(problems: list[str]) -> list[dict[str, Any]]:
+    gpus = []
+    # This count comes from AMD SMI or NVML, which may see GPUs that the runtime does not.
+    for index in range(torch.cuda.device_count()):
+        try:
+            gpus.append(_gpu(index))
+        except RuntimeError as error:
+            problems.append(f"PyTorch counts device {index}, which cannot be opened: {error}")
+    return gpus
+
+
+def _hip_libraries() -> list[str]:
+    """A wheel and the system may each have one, and torch.version.hip is only the build's."""
+    mappings = os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines()
+    return sorted({line.split(maxsplit=5)[5] for line in mappings if "/libamdhip64" in line})
 
 
 def _bundle(directory: Path, problems: list[str]) -> dict[str, Any]:
@@ -94,7 +121,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     problems: list[str] = []
     directory = bundle_directory()
     bundle = _bundle(directory, problems) if directory else None
-    gpus = [_gpu(index) for index in range(torch.cuda.device_count())]
+    gpus = _gpus(problems)
     for gpu in gpus:
         if gpu["refusal"]:
             problems.append(gpu["refusal"])
@@ -108,6 +135,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "torch_build": f"ROCm {rocm}" if rocm else f"CUDA {cuda}" if cuda else "CPU",
+        "hip_libraries": _hip_libraries(),
         "triton": _triton_version(),
         "disassembler": _disassembler(),
         "gpus": gpus,
@@ -116,9 +144,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         "stale_caches": [str(path) for path in stale_caches()],
         "bundle": bundle,
         "settings": {
-            name: value
-            for name, value in os.environ.items()
-            if name.startswith(("SDPA_ROCM_", "AITER_ASM_DIR"))
+            name: value for name, value in os.environ.items() if name.startswith(_SETTING_PREFIXES)
         },
         "problems": problems,
     }
@@ -129,6 +155,7 @@ def describe(report: dict[str, Any]) -> str:
         ("torch_sdpa_rocm", report["version"]),
         ("Python", report["python"]),
         ("PyTorch", f"{report['torch']} ({report['torch_build']} build)"),
+        *(("HIP runtime", path) for path in report["hip_libraries"]),
         ("Triton", report["triton"] or "not installed"),
         ("Disassembler", report["disassembler"] or "none; the emulator and audit need LLVM 22"),
     ]
