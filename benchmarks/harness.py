@@ -14,7 +14,7 @@ from . import measure, report
 from .peers import OURS
 from .workloads import Workload
 
-REPORTED_PACKAGES = ("triton", "cudnn", "aiter")
+REPORTED_PACKAGES = ("triton", "cudnn", "aiter", "transformers")
 
 
 def compare(
@@ -63,18 +63,13 @@ def versions() -> dict[str, str]:
     return {"torch": str(torch.__version__), **dict(sorted(found.items()))}
 
 
-def main(
-    name: str,
-    description: str,
-    workloads: Sequence[Workload],
-    contenders: Callable[[torch.device], dict[str, Any]],
-    benchmark: Callable[..., dict[str, Any]],
-    more_results: Callable[[torch.device, int], dict[str, Any]] = lambda device, rounds: {},
-) -> None:
+def parse_command_line(
+    name: str, description: str, workloads: list[str]
+) -> tuple[argparse.Namespace, torch.device]:
     parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{name}", description=description)
     parser.add_argument("--output", type=Path, default=Path("benchmark-results"), metavar="DIR")
-    parser.add_argument("--workload", nargs="+", choices=[workload.name for workload in workloads])
-    parser.add_argument("--rounds", type=int, default=5, help="bursts of 10 calls per contender")
+    parser.add_argument("--workload", nargs="+", choices=workloads, default=workloads)
+    parser.add_argument("--rounds", type=int, default=5, help="turns that each contender takes")
     parser.add_argument(
         "--dry-run", action="store_true", help="tiny shapes on the CPU, to try the script itself"
     )
@@ -83,27 +78,39 @@ def main(
         parser.error(f"--rounds must be at least 1, got {arguments.rounds}")
     if not arguments.dry_run and not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU; --dry-run tries the script without one")
-    device = torch.device("cpu" if arguments.dry_run else "cuda")
     arguments.output.mkdir(parents=True, exist_ok=True)
+    return arguments, torch.device("cpu" if arguments.dry_run else "cuda")
 
+
+def heading(name: str, device: torch.device, contenders: Sequence[str]) -> dict[str, Any]:
+    place = "the CPU, in a dry run" if device.type == "cpu" else torch.cuda.get_device_name()
+    described = {"pass": name, "device": place, "versions": versions()}
+    return described | {"contenders": contenders, "workloads": []}
+
+
+def write(results: dict[str, Any], text: str, folder: Path) -> None:
+    print(text)
+    stem = folder / results["pass"]
+    stem.with_suffix(".md").write_text(text, encoding="utf-8")
+    stem.with_suffix(".json").write_text(json.dumps(results, indent=2), encoding="utf-8")
+
+
+def main(
+    name: str,
+    description: str,
+    workloads: Sequence[Workload],
+    contenders: Callable[[torch.device], dict[str, Any]],
+    benchmark: Callable[..., dict[str, Any]],
+    more_results: Callable[[torch.device, int], dict[str, Any]] = lambda device, rounds: {},
+) -> None:
+    arguments, device = parse_command_line(name, description, [shape.name for shape in workloads])
     field = contenders(device)
-    results: dict[str, Any] = {
-        "pass": name,
-        "device": "the CPU, in a dry run" if arguments.dry_run else torch.cuda.get_device_name(),
-        "versions": versions(),
-        "contenders": list(field),
-        **more_results(device, arguments.rounds),
-        "workloads": [],
-    }
+    results = heading(name, device, list(field))
+    results |= more_results(device, arguments.rounds)
     for workload in workloads:
-        if arguments.workload is None or workload.name in arguments.workload:
+        if workload.name in arguments.workload:
             print(workload.name, file=sys.stderr, flush=True)
             shape = workload.shrunk() if arguments.dry_run else workload
             results["workloads"].append(benchmark(shape, field, device, arguments.rounds))
-
-    text = report.table(results)
-    print(text)
-    (arguments.output / f"{name}.md").write_text(text, encoding="utf-8")
-    (arguments.output / f"{name}.json").write_text(json.dumps(results, indent=2), encoding="utf-8")
-    if results["workloads"]:
-        report.plot(results, arguments.output / f"{name}.png")
+    write(results, report.table(results), arguments.output)
+    report.plot(results, arguments.output / f"{name}.png")

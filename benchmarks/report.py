@@ -20,6 +20,24 @@ def _against_best_peer(workload: Results) -> str:
     return f"{workload['rates'][OURS] / max(peers):.2f}" if peers else "no peer"
 
 
+def _lines(results: Results, rows: list[list[str]]) -> list[str]:
+    versions = ", ".join(f"{name} {number}" for name, number in results["versions"].items())
+    heading = f"Measured on {results['device']} ({versions})."
+    return [heading, "", *(f"| {' | '.join(row)} |" for row in rows)]
+
+
+def model_table(results: Results) -> str:
+    ours, stock = names = results["contenders"]
+    times, peaks = ([f"{name}, {unit}" for name in names] for unit in ("ms", "peak GiB"))
+    rows = [["Workload", *times, "Times as fast", *peaks], ["---"] + ["--:"] * 5]
+    for workload in results["workloads"]:
+        seconds, sizes = workload["seconds"], workload["peak_bytes"]
+        times = [f"{1000 * seconds[name]:.1f}" for name in names]
+        peaks = [f"{sizes[name] / 2**30:.2f}" if sizes else "not measured" for name in names]
+        rows.append([workload["name"], *times, f"{seconds[stock] / seconds[ours]:.2f}", *peaks])
+    return "\n".join(_lines(results, rows)) + "\n"
+
+
 def table(results: Results) -> str:
     names = results["contenders"]
     rows = [["Workload", "Unit", *names, "Against the best peer", "Workspace, KiB"]]
@@ -40,9 +58,7 @@ def table(results: Results) -> str:
             f"- {name}, {workload['name']}: {why}" for name, why in workload["not_run"].items()
         ]
 
-    versions = ", ".join(f"{name} {number}" for name, number in results["versions"].items())
-    lines = [f"Measured on {results['device']} ({versions}).", ""]
-    lines += [f"| {' | '.join(row)} |" for row in rows]
+    lines = _lines(results, rows)
     if times := results.get("host_microseconds"):
         host = ", ".join(f"{name} {us:.1f} µs" for name, us in times.items())
         lines += ["", f"Host time of a warm tiny call: {host}."]

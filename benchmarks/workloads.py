@@ -65,17 +65,23 @@ class Inputs:
         return 4 * shape.heads * shape.head_dim * scores
 
 
+def padded_lengths(batch: int, length: int) -> torch.Tensor:
+    """Evenly spaced from S/8 to S, and shuffled."""
+    return torch.linspace(length / 8, length, batch).round()[torch.randperm(batch)]
+
+
 def make_inputs(workload: Workload, device: torch.device) -> Inputs:
-    """Padded lengths are evenly spaced from S/8 to S, shuffled, and alike for queries and keys."""
+    """Queries and keys have the same lengths."""
     torch.manual_seed(0)
 
     def random(rows: int, heads: int) -> torch.Tensor:
         shape = (workload.batch, rows, heads, workload.head_dim)
         return torch.randn(shape, dtype=torch.bfloat16, device=device).transpose(1, 2)
 
-    shortest = workload.length / 8 if workload.padded else workload.length
-    spaced = torch.linspace(shortest, workload.length, workload.batch).round()
-    lengths = spaced[torch.randperm(workload.batch)].to(device, torch.int32)
+    lengths = torch.full([workload.batch], workload.length)
+    if workload.padded:
+        lengths = padded_lengths(workload.batch, workload.length)
+    lengths = lengths.to(device, torch.int32)
     return Inputs(
         workload,
         query=random(1 if workload.decode else workload.length, workload.heads),

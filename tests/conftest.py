@@ -15,7 +15,9 @@ from torch_sdpa_rocm.generator.targets import AMD_ARCHITECTURES
 from torch_sdpa_rocm.testing import emulate
 from torch_sdpa_rocm.testing._emulation import WAVE_ORDERS
 
-pytest.register_assert_rewrite("support.checks", "support.packing", "support.pages")
+pytest.register_assert_rewrite(
+    "support.checks", "support.packing", "support.pages", "support.models"
+)
 
 settings.register_profile(
     "seeded",

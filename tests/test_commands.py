@@ -25,7 +25,7 @@ def test_info_names_the_gpu_as_pytorch_does():
     assert f"{properties.name} ({expected})" in run_command("info").stdout
 
 
-@pytest.mark.parametrize("command", ["info", "precompile", "audit", "qualify"])
+@pytest.mark.parametrize("command", ["info", "selftest", "precompile", "audit", "qualify"])
 def test_help(command):
     result = run_command(command, "--help")
     assert result.returncode == 0 and "--json" in result.stdout
@@ -52,10 +52,11 @@ def test_precompile_reports_an_unusable_folder(tmp_path):
     assert result.returncode == 1 and "File exists" in json.loads(result.stdout)["error"]
 
 
-def test_readme_code_runs():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    result = run_python(code)
-    assert result.returncode == 0, result.stderr
+@pytest.mark.parametrize("page", ["README.md", "docs/migration.md", "docs/integrations.md"])
+def test_a_pages_code_runs(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    result = run_python("\n".join(blocks))
+    assert blocks and result.returncode == 0, result.stderr
 
 
 @pytest.mark.parametrize(("name", "count"), [("forward", 5), ("backward", 5), ("decode", 9)])
@@ -67,6 +68,14 @@ def test_benchmark_writes_a_table_json_and_a_plot(tmp_path, name, count):
     assert [list(row["rates"]) for row in workloads] == [["sdpa_rocm", *paged, "SDPA"]] * count
     assert (tmp_path / f"{name}.md").read_text().count("/s |") == count
     assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_model_benchmark(tmp_path):
+    result = run("-m", "benchmarks.models", "--dry-run", "--rounds", "1", "--output", tmp_path)
+    assert result.returncode == 0, result.stderr
+    workloads = json.loads((tmp_path / "models.json").read_text())["workloads"]
+    assert [list(row["seconds"]) for row in workloads] == [["sdpa_rocm", "sdpa"]] * 5
+    assert "| llama-8b-prefill |" in (tmp_path / "models.md").read_text()
 
 
 def test_benchmark_times_no_wrong_result():

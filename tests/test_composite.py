@@ -4,6 +4,7 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from support.checks import random_inputs
 from torch_sdpa_rocm import attention, scaled_dot_product_attention
@@ -26,18 +27,47 @@ LEADING = {
 
 @pytest.mark.parametrize("masking", ["none", "causal", "bool", "float"])
 @pytest.mark.parametrize("name", LEADING)
-def test_matches_pytorch(name, masking):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_matches_pytorch_with_gradients(device, name, masking):
     *leading, enable_gqa = LEADING[name]
     shapes = [(4, 8), (7, 8), (7, 5)]
-    inputs = [torch.randn(*sizes, *shape) for sizes, shape in zip(leading, shapes, strict=True)]
-    options = {
-        "none": {"scale": 0.7},
-        "causal": {"is_causal": True},
-        "bool": {"attn_mask": torch.randn(4, 7) > 0.8},
-        "float": {"attn_mask": torch.randn(*leading[0], 1, 7)},
-    }[masking] | {"enable_gqa": enable_gqa}
-    expected = functional.scaled_dot_product_attention(*inputs, **options)
-    torch.testing.assert_close(scaled_dot_product_attention(*inputs, **options), expected)
+    with torch.device(device):
+        inputs = [torch.randn(*sizes, *shape) for sizes, shape in zip(leading, shapes, strict=True)]
+        options = {
+            "none": {"scale": 0.7},
+            "causal": {"is_causal": True},
+            "bool": {"attn_mask": torch.randn(4, 7) > 0.8},
+            "float": {"attn_mask": torch.randn(*leading[0], 1, 7)},
+        }[masking] | {"enable_gqa": enable_gqa}
+    leaves = [
+        t.requires_grad_() for t in inputs + [options.get("attn_mask")] * (masking == "float")
+    ]
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = functional.scaled_dot_product_attention(*inputs, **options)
+    found, grad = scaled_dot_product_attention(*inputs, **options), torch.randn_like(expected)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(x, leaves, grad) for x in (found, expected)))
+
+
+@pytest.mark.parametrize("leading", [(3,), (2, 3), (2, 3, 2)], ids=["3d", "4d", "5d"])
+def test_dropout_is_pytorchs_given_the_same_mask(leading):
+    """Identity values lay the mask bare, and PyTorch's math function takes one."""
+    query, key, value = leaves = [t.requires_grad_() for t in torch.randn(3, *leading, 32, 32)]
+    outputs = []
+    for values in (torch.eye(32).expand_as(value), value):
+        torch.manual_seed(1)
+        outputs.append(scaled_dot_product_attention(query, key, values, dropout_p=0.25))
+    kept = outputs[0] != 0
+    assert abs(kept.float().mean() - 0.75) < 0.03 and not torch.equal(kept[0], kept[1])
+    expected, _ = torch.ops.aten._scaled_dot_product_attention_math(
+        *leaves, dropout_p=0.25, dropout_mask=kept
+    )
+    torch.testing.assert_close(outputs[1], expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x.square().sum(), leaves) for x in (outputs[1], expected)),
+        atol=1e-4,
+        rtol=1e-4,
+    )
 
 
 def test_lengths_follow_the_first_dimension(backend):

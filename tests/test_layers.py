@@ -23,6 +23,7 @@ PYTHON_LAYERS = [
     "ops",
     "_merging",
     "_backends",
+    "integrations",
     "testing",
     "__init__",
     "_commands",

@@ -3,7 +3,7 @@
 Importing the package registers `torch.ops.sdpa_rocm`. It starts no GPU runtime.
 """
 
-from . import reference, testing
+from . import integrations, reference, testing
 from ._backends import explain, use_backend
 from ._merging import apply_sinks, merge_attention
 from .ops import attention, paged_attention, scaled_dot_product_attention, varlen_attention
@@ -13,6 +13,7 @@ __all__ = [
     "apply_sinks",
     "attention",
     "explain",
+    "integrations",
     "merge_attention",
     "paged_attention",
     "reference",

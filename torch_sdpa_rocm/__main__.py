@@ -4,9 +4,15 @@ import argparse
 import json
 import sys
 
-from ._commands import audit, info, precompile, qualify
+from ._commands import audit, info, precompile, qualify, selftest
 
-COMMANDS = {"info": info, "precompile": precompile, "audit": audit, "qualify": qualify}
+COMMANDS = {
+    "info": info,
+    "selftest": selftest,
+    "precompile": precompile,
+    "audit": audit,
+    "qualify": qualify,
+}
 
 
 def main() -> int:

@@ -1,0 +1,126 @@
+"""Runs `attention` and its backward on each rank's share of the batch and the heads.
+
+These are handlers and not `register_sharding` strategies, which can neither give each shard its own
+dropout seed nor rule out a split that parts a group of heads from its keys.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from .._schemas import BACKWARD_OF, DIFFERENTIABLE, by_name
+
+BATCH, HEADS = 0, 1
+PER_BATCH = ("key_lengths", "query_lengths", "key_starts", "diagonal_offsets")
+FORWARD = torch.ops.sdpa_rocm.attention.default
+SEED_STEP = 0x1E3779B97F4A7C15  # odd, so that no two shards meet
+
+Split = Sequence[int | None]  # for each dimension of the mesh: BATCH, HEADS or neither
+
+
+def _split_of(query: Tensor, key: Tensor, mesh: DeviceMesh) -> Split:
+    """The query's own, as far as every rank then has whole groups of heads."""
+    split: list[int | None] = []
+    key_heads = key.shape[HEADS]
+    placements = query.placements if isinstance(query, DTensor) else [Replicate()] * mesh.ndim
+    for placement, ranks in zip(placements, mesh.shape, strict=True):
+        if placement == Shard(BATCH):
+            split.append(BATCH)
+        elif placement == Shard(HEADS) and (
+            key_heads % ranks == 0 or query.shape[HEADS] == key.shape[HEADS]
+        ):
+            split.append(HEADS)
+            key_heads //= ranks
+        else:
+            split.append(None)
+    return split
+
+
+def _placements(name: str, tensor: Tensor, split: Split, if_shared: Placement) -> list[Placement]:
+    """`if_shared` is for a tensor that is broadcast along a dimension that is split."""
+
+    def along(dim: int | None) -> Placement:
+        if dim is None or name == "dropout_seed" or (name in PER_BATCH and dim == HEADS):
+            return Replicate()
+        if name != "bias":
+            return Shard(dim)
+        own = dim - 4 + tensor.dim()
+        return Shard(own) if own >= 0 and tensor.shape[own] > 1 else if_shared
+
+    return [along(dim) for dim in split]
+
+
+def _local(name: str, tensor: Tensor, mesh: DeviceMesh, split: Split) -> Tensor:
+    """A plain tensor counts as replicated."""
+    if not isinstance(tensor, DTensor):
+        tensor = DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
+    elif tensor.device_mesh != mesh:
+        raise RuntimeError(
+            f"sdpa_rocm: {name} must be on the mesh {mesh}, got {tensor.device_mesh}"
+        )
+    return tensor.redistribute(placements=_placements(name, tensor, split, Replicate())).to_local()
+
+
+def _shard_number(mesh: DeviceMesh, split: Split) -> int:
+    number = 0
+    for index, dim in enumerate(split):
+        if dim is not None:
+            number = number * mesh.size(index) + mesh.get_local_rank(index)
+    return number
+
+
+def _whole(
+    local: Tensor, shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Placement]
+) -> Tensor:
+    order = (
+        (0, 2, 1, 3)
+        if local.dim() == 4 and local.stride(1) < local.stride(2)
+        else range(local.dim())
+    )
+    stride = torch.empty_permuted(shape, tuple(order), device="meta").stride()
+    return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=stride)
+
+
+@torch.no_grad()
+def _run_sharded(operator: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    named = by_name(operator, arguments, **keywords)
+    query = named["query"]
+    mesh = next(
+        tensor.device_mesh for tensor in (query, *named.values()) if isinstance(tensor, DTensor)
+    )
+    split = _split_of(query, named["key"], mesh)
+    local = {
+        name: _local(name, argument, mesh, split) if isinstance(argument, Tensor) else argument
+        for name, argument in named.items()
+    }
+    if local["dropout_seed"] is not None:
+        local["dropout_seed"] = local["dropout_seed"] ^ (
+            _shard_number(mesh, split) * SEED_STEP % 2**63
+        )
+    results = operator(*local.values())
+
+    if operator is FORWARD:
+        placements = _placements("query", query, split, Replicate())
+        shapes = (*query.shape[:3], named["value"].shape[3]), query.shape[:3]
+        return tuple(
+            _whole(result, shape, mesh, placements)
+            for result, shape in zip(results, shapes, strict=True)
+        )
+
+    def gradient(name: str, result: Tensor, is_wanted: bool) -> Tensor:
+        if not is_wanted:
+            return _whole(result, [0], mesh, [Replicate()] * mesh.ndim)
+        given = named[name]
+        whole = _whole(result, given.shape, mesh, _placements(name, given, split, Partial()))
+        return whole if isinstance(given, DTensor) else whole.full_tensor()  # type: ignore[attr-defined]
+
+    return tuple(map(gradient, DIFFERENTIABLE, results, named["wanted"]))
+
+
+def install() -> None:
+    for operator in (FORWARD, BACKWARD_OF[FORWARD]):
+        DTensor._op_dispatcher._custom_op_handlers[operator] = _run_sharded  # type: ignore[assignment]

@@ -1,0 +1,175 @@
+"""One call against the oracle for each backend and family of kernels."""
+
+import contextlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._backends import use_backend
+from .._extension import native
+from ..generator.kernel import Kernel
+from ..generator.store import kernel_for_dispatcher
+from ..ops import attention, paged_attention, varlen_attention
+from ._accuracy import fill_padding, gradient_inaccuracy, gradients_of, inaccuracy
+from ._emulation import emulate
+
+NAMES = ("query", "key", "value")
+LENGTHS = (300, 77)
+PAGE_SIZE = 16
+CAUSAL: dict[str, Any] = {"is_causal": True, "alignment": "bottom_right"}
+
+
+class Skipped(Exception):
+    """The check does not apply here, for the reason given."""
+
+
+def _arguments(
+    queries: int = 300,
+    keys: int = 300,
+    dim: int = 128,
+    dtype: torch.dtype = torch.bfloat16,
+    is_padded: bool = True,
+    **options: Any,
+) -> dict[str, Any]:
+    """Grouped heads stored as BSHD, with NaN in the padding."""
+    if is_padded:
+        options["key_lengths"] = torch.tensor(LENGTHS)
+        options["query_lengths"] = options["key_lengths"].clamp(max=queries)
+    query = torch.randn(2, queries, 4, dim, dtype=dtype).transpose(1, 2)
+    key, value = torch.randn(2, 2, keys, 2, dim, dtype=dtype).transpose(2, 3)
+    fill_padding(query, key, value, options)
+    return {"query": query, "key": key, "value": value, **options}
+
+
+def _forward(attend: Callable[..., Any] = attention, **options: Any) -> str | None:
+    arguments = _arguments(**options)
+    return inaccuracy(attend(**arguments), **arguments)
+
+
+def _backward(attend: Callable[..., Any] = attention, **options: Any) -> str | None:
+    arguments = _arguments(**options)
+    query = arguments["query"]
+    grads = torch.randn_like(query), torch.randn(query.shape[:3])
+    wanted = [name for name in (*NAMES, "bias") if name in arguments]
+    return gradient_inaccuracy(gradients_of(attend, grads, wanted, **arguments), grads, **arguments)
+
+
+def _both(attend: Callable[..., Any] = attention, **options: Any) -> str | None:
+    return _forward(attend, **options) or _backward(attend, **options)
+
+
+def _with_features() -> str | None:
+    options: dict[str, Any] = {"bias": torch.randn(2, 1, 300, 300)}
+    options |= {"key_starts": torch.tensor([0, 9]), "dropout_seed": torch.tensor([1])}
+    return _both(dim=64, softcap=5.0, window_left=99, dropout_p=0.2, **options)
+
+
+def _deterministic() -> str | None:
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    return _backward(**CAUSAL)
+
+
+def _packed(
+    query: Tensor, key: Tensor, value: Tensor, key_lengths: Tensor, **_: Any
+) -> tuple[Tensor, Tensor]:
+    live = torch.arange(key.shape[2]) < key_lengths[:, None]
+    offsets = torch.nn.functional.pad(key_lengths.cumsum(0), (1, 0))
+    query, key, value = (tensor.transpose(1, 2)[live] for tensor in (query, key, value))
+    longest = max(LENGTHS)
+    output, logsumexp = varlen_attention(
+        query, key, value, offsets, offsets, longest, longest, is_causal=True
+    )
+    padded = output.new_zeros((*live.shape, *output.shape[1:])).index_put([live], output)
+    sums = logsumexp.new_full(padded.shape[:3], -torch.inf).index_put([live], logsumexp.T)
+    return padded.transpose(1, 2), sums.transpose(1, 2)
+
+
+def _paged(dtype: torch.dtype) -> str | None:
+    arguments = _arguments(queries=2, keys=320, **CAUSAL)
+    order = torch.randperm(2 * 320 // PAGE_SIZE)
+    caches = []
+    for name in ("key", "value"):
+        arguments[name] = arguments[name].to(dtype).bfloat16()
+        pages = arguments[name].unflatten(2, (-1, PAGE_SIZE)).transpose(1, 2).flatten(0, 1)
+        caches.append(pages[order].to(dtype))
+    table = order.argsort().view(2, -1)
+    results = paged_attention(
+        arguments["query"], caches[0], caches[1], table, arguments["key_lengths"]
+    )
+    return inaccuracy(results, **arguments)
+
+
+def _replayed() -> str | None:
+    arguments = _arguments(queries=1)
+    if not arguments["query"].is_cuda:
+        raise Skipped("the emulator has no graphs")
+    attention(**arguments)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = attention(**arguments)
+    arguments["key_lengths"] -= 40
+    graph.replay()
+    return inaccuracy(results, **arguments)
+
+
+class Check(NamedTuple):
+    backend: str
+    run: Callable[[], str | None]  # gives what went wrong, if anything
+    needs_asm_backward: bool = False
+
+
+_DENSE: dict[str, Any] = {"queries": 256, "keys": 256, "is_padded": False}
+CHECKS = {
+    "reference": Check("reference", partial(_both, **CAUSAL)),
+    "forward, bf16": Check("generated", partial(_forward, **CAUSAL)),
+    "forward, fp16": Check("generated", partial(_forward, dim=64, dtype=torch.float16)),
+    "forward, fp32": Check("generated", partial(_forward, dim=32, dtype=torch.float32)),
+    "backward": Check("generated", partial(_backward, **CAUSAL)),
+    "backward, deterministic": Check("generated", _deterministic),
+    "bias, soft cap, window, dropout": Check("generated", _with_features),
+    "packed": Check("generated", partial(_both, _packed, dim=64, **CAUSAL)),
+    "decode": Check("generated", partial(_forward, queries=1)),
+    "decode, 16 rows": Check("generated", partial(_forward, queries=16, **CAUSAL)),
+    "paged, bf16": Check("generated", partial(_paged, torch.bfloat16)),
+    "paged, e4m3fn": Check("generated", partial(_paged, torch.float8_e4m3fn)),
+    "paged, e4m3fnuz": Check("generated", partial(_paged, torch.float8_e4m3fnuz)),
+    "graph replay": Check("generated", _replayed),
+    "asm forward, dense": Check("asm", partial(_forward, **_DENSE)),
+    "asm forward, dense causal": Check("asm", partial(_forward, **_DENSE, **CAUSAL)),
+    "asm forward, padded": Check("asm", _forward),
+    "asm forward, packed causal": Check("asm", partial(_forward, _packed, **CAUSAL)),
+    "asm backward, dense": Check("asm", partial(_backward, **_DENSE), True),
+    "asm backward, padded causal": Check("asm", partial(_backward, **CAUSAL), True),
+}
+
+
+def run_check(name: str, device: str, emulated: str | None) -> tuple[str | None, list[str]]:
+    """Gives what went wrong, and the generated kernels that were loaded. For a fresh process."""
+    check, kernels = CHECKS[name], []
+
+    def noting(architecture: str, spec: str) -> Kernel | None:
+        if kernel := kernel_for_dispatcher(architecture, spec):
+            kernels.append(kernel.name)
+        return kernel
+
+    native.set_kernel_source(noting)
+    torch.manual_seed(0)
+    place = emulate(emulated) if emulated else torch.cuda.device(device)
+    with contextlib.ExitStack() as stack:
+        for context in (place, torch.device(device), use_backend(check.backend)):
+            stack.enter_context(context)
+        try:
+            failure = check.run()
+        except RuntimeError as error:
+            _, is_refusal, reason = str(error).partition(
+                "'asm' was forced but cannot serve this call: "
+            )
+            if is_refusal:
+                raise Skipped(reason.partition("\n")[0]) from None
+            raise
+    if check.needs_asm_backward and not failure and not any("backward_asm" in k for k in kernels):
+        raise Skipped("no usable AITER file serves this backward pass; see `info`")
+    return failure, kernels
