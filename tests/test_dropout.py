@@ -26,7 +26,12 @@ def test_masks_are_fair_and_independent():
     masks = [_kept(seed, 0.25, b, 2, 128, range(128)) for seed in (0, 1, 2**32) for b in (0, 1)]
     masks = torch.cat(masks).float()
     assert (masks.mean((1, 2)) - 0.75).abs().max() < 0.015
-    others = masks[:1].roll(1, 1), masks[:1].roll(1, 2), masks[:1].mT
+    others = (
+        masks[:1].roll(1, 1),
+        masks[:1].roll(1, 2),
+        masks[:1].roll((1, 1), (1, 2)),
+        masks[:1].mT,
+    )
     assert torch.cat([masks, *others]).flatten(1).corrcoef().triu(1).abs().max() < 0.04
 
 
@@ -46,6 +51,15 @@ def test_forward_and_backward_agree_on_it(backend):
     inputs = random_inputs(2, 4, queries=140, keys=170, key_heads=2)
     options = {"key_starts": [0, 37], "key_lengths": [170, 150], "diagonal_offsets": [30, 9]}
     options |= {"is_causal": True, "dropout_p": 0.2, "dropout_seed": [2**40 + 3]}
+    check_call(*inputs, **options)
+    check_gradients(*inputs, **options)
+
+
+def test_tiles_that_begin_at_an_odd_key_or_row_read_nothing_before_it(backend):
+    """Key 36 is padding and row 26 has no key, so both hold NaN. Each is half of a pair."""
+    inputs = random_inputs(1, 2, queries=140, keys=170)
+    options = {"key_starts": [37], "diagonal_offsets": [10], "is_causal": True, "window_left": 50}
+    options |= {"dropout_p": 0.2, "dropout_seed": [7]}
     check_call(*inputs, **options)
     check_gradients(*inputs, **options)
 

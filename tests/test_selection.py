@@ -101,7 +101,7 @@ negative scale: generated forward_bf16_d64_scaled
 softcap: generated forward_bf16_d64_softcap
 key mask: generated forward_bf16_d64_bias_bool_keys
 dense bias: generated forward_bf16_d64_scaled_bias_bf16_aligned
-dense bias, key starts: generated forward_bf16_d64_scaled_bias_fp32_strided
+dense bias, key starts: generated forward_bf16_d64_scaled_bias_fp32_aligned
 transposed bias: generated forward_bf16_d64_scaled_bias_fp32_strided
 too many keys: sdpa_rocm: Hq, Sq and Sk must be at most 268435456 on a GPU, got 1, 268435457 and 268435457""",
     )

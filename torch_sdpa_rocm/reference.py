@@ -31,7 +31,10 @@ def _kept(seed: int, p: float, b: int, heads: int, rows: int, keys: range) -> Te
     key, salt = h, np.uint64(b)
     for word in (seed % 2**32, seed // 2**32 % 2**32):
         key, salt = _philox(key, salt, np.uint64(word))
-    return torch.from_numpy(_philox(j, i ^ salt, key)[0] >= int(p * 2**32))
+    words = _philox(j - j % 2, (i - i % 2) ^ salt, key)
+    upper, lower = np.divmod(np.where(i % 2 == 0, *words), np.uint64(2**16))
+    number = np.where(j % 2 == 0, upper * 2**16 + lower, lower * 2**16 + upper)
+    return torch.from_numpy(number >= int(p * 2**32))
 
 
 def dense_attention_reference(

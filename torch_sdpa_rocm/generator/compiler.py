@@ -24,7 +24,7 @@ from ..kernels.forward import attention_forward
 from .kernel import Kernel, source_digest
 from .spec import ELEMENT_BYTES, FP8_DTYPES, PAGE_RUN, TUNED_KINDS, KernelSpec
 from .targets import Target
-from .tile_table import Tiles
+from .tile_table import TABLE_KERNELS, Tiles
 from .wmma_spacing import with_wmma_spacing
 
 SOURCES = {
@@ -99,8 +99,11 @@ def _row_alignment(dtype: str, width: int) -> int:
 
 
 def _key_alignment(spec: KernelSpec) -> int:
-    if spec.bias_layout == "aligned":
+    loops_over_rows = TABLE_KERNELS.get(spec.kind) == "keys"
+    if spec.bias_layout == "aligned" and not loops_over_rows:
         return VECTOR_BYTES // ELEMENT_BYTES[spec.bias_dtype]
+    if spec.dropout:
+        return 2
     return PAGE_RUN if spec.pages != "none" and not spec.small_pages else 1
 
 

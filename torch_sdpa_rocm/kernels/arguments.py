@@ -197,7 +197,7 @@ class Constants:
     fp8_is_native: bool
     paired_values: bool
     queries_in_fp16: bool
-    key_alignment: int  # of each tile's first key
+    key_alignment: int  # of the first key, or row, of each tile in a loop
     tile_rows: int
     tile_keys: int
     stages: int

@@ -77,7 +77,6 @@ def backward_bias(
             start = tl.maximum(begin_key, lowest // C.tile_keys * C.tile_keys)
             stop = tl.where(lowest < highest, tl.minimum(end_key, highest), start)
             for first_key in range(start, stop, C.tile_keys):
-                columns = first_key + tl.arange(0, C.tile_keys)
                 for head in range(first_head, end_head):
                     key_head = head // shape.heads_per_key_head
                     queries = matrix_of(query, batch, head, first_row, sequence.query_length)
@@ -113,7 +112,7 @@ def backward_bias(
                     weights = recompute_weights(scores, terms.shift[:, None], scoring, C)
                     head_dropout = dropout_of_head(dropout, batch, head, C)
                     weight_grads = through_dropout(
-                        weight_grads, head_dropout, rows[:, None], columns[None, :], C
+                        weight_grads, head_dropout, first_row, first_key, C
                     )
                     score_grads = weights * (weight_grads - terms.delta[:, None])
                     total += tl.where(scores == float("-inf"), 0.0, score_grads)

@@ -35,6 +35,7 @@ class KeyTile(NamedTuple):
 
     key_tile: tl.tensor
     value_tile: tl.tensor
+    first_key: tl.tensor
     indices: tl.tensor
     kept: tl.tensor
     sequence: Sequence  # transposed
@@ -66,9 +67,9 @@ def _visit_rows(
         first_row = tile_start(span, step, WHICH)
         rows = first_row + tl.arange(0, C.tile_keys)
         query_tile = read_stream(
-            queries, first_row - span.begin, C.head_dim, C, WHICH != "interior"
+            queries, first_row - span.first, C.head_dim, C, WHICH != "interior"
         )
-        grad_tile = read_stream(grads, first_row - span.begin, C.value_dim, C, WHICH != "interior")
+        grad_tile = read_stream(grads, first_row - span.first, C.value_dim, C, WHICH != "interior")
         terms = load_row_terms(head.shifts, head.deltas, rows, span.end, WHICH != "interior")
         if C.bias_layout != "none":
             # A bias can leave a row of the span without keys, and a zero weight stops no NaN.
@@ -88,13 +89,13 @@ def _visit_rows(
         scores = mask_edge_scores(scores, tile.sequence, span, tile.indices, first_row, WHICH)
         weights = recompute_weights(scores, terms.shift[None, :], tile.scoring, C)
         if C.kind != "backward_key":
-            used = through_dropout(weights, head.dropout, rows[None, :], tile.indices[:, None], C)
+            used = through_dropout(weights, head.dropout, first_row, tile.first_key, C, True)
             value_total = tl.dot(
                 used.to(grad_tile.dtype), grad_tile, value_total, input_precision="ieee"
             )
         if C.kind != "backward_value":
             weight_grads = through_dropout(
-                weight_grads, head.dropout, rows[None, :], tile.indices[:, None], C
+                weight_grads, head.dropout, first_row, tile.first_key, C, True
             )
             score_grads = weights * (weight_grads - terms.delta[None, :])
             score_grads = through_soft_cap(score_grads, capped, tile.scoring, C)
@@ -143,6 +144,7 @@ def backward_keys(
         tile = KeyTile(
             load_tile(keys, 0, C.tile_rows, C.head_dim, True),
             load_tile(values, 0, C.tile_rows, C.value_dim, True),
+            first_key,
             indices,
             kept,
             transposed(sequence),
@@ -158,10 +160,10 @@ def backward_keys(
                 dropout_of_head(dropout, place.number, number, C),
             )
             queries = open_stream(
-                query_rows(query, place, number, span.begin, span.end), C.head_dim, C
+                query_rows(query, place, number, span.first, span.end), C.head_dim, C
             )
             grads = open_stream(
-                query_rows(grad_output, place, number, span.begin, span.end), C.value_dim, C
+                query_rows(grad_output, place, number, span.first, span.end), C.value_dim, C
             )
             if C.loops == 1:
                 key_total, value_total = _visit_rows(

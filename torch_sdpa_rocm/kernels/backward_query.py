@@ -46,6 +46,7 @@ class QueryTile(NamedTuple):
 
     queries: tl.tensor
     grads: tl.tensor
+    first_row: tl.tensor
     rows: tl.tensor
     sequence: Sequence
     span: KeySpan
@@ -85,9 +86,9 @@ def _visit_keys(
     begin, end = loop_limits(span, WHICH)
     for step in range(begin, end, C.tile_keys):
         first_key = tile_start(span, step, WHICH)
-        key_tile = read_stream(keys, first_key - span.begin, C.head_dim, C, WHICH != "interior")
+        key_tile = read_stream(keys, first_key - span.first, C.head_dim, C, WHICH != "interior")
         value_tile = read_stream(
-            values, first_key - span.begin, C.value_dim, C, WHICH != "interior"
+            values, first_key - span.first, C.value_dim, C, WHICH != "interior"
         )
         products = tl.dot(tile.queries, tl.trans(key_tile), input_precision="ieee")
         weight_grads = tl.dot(tile.grads, tl.trans(value_tile), input_precision="ieee")
@@ -99,10 +100,7 @@ def _visit_keys(
             scores = apply_bias(scores, bias, tile.rows, live, first_key, span.end, C)
         scores = mask_edge_scores(scores, tile.sequence, span, tile.rows, first_key, WHICH)
         weights = recompute_weights(scores, terms.shift[:, None], tile.scoring, C)
-        columns = first_key + tl.arange(0, C.tile_keys)
-        weight_grads = through_dropout(
-            weight_grads, tile.dropout, tile.rows[:, None], columns[None, :], C
-        )
+        weight_grads = through_dropout(weight_grads, tile.dropout, tile.first_row, first_key, C)
         score_grads = weights * (weight_grads - terms.delta[:, None])
         total = sums.query_grads
         if C.kind == "backward_query":
@@ -161,6 +159,7 @@ def backward_query(
     tile = QueryTile(
         load_tile(queries, 0, C.tile_rows, C.head_dim, True),
         grad_tile,
+        first_row,
         first_row + tl.arange(0, C.tile_rows),
         sequence,
         span,
@@ -168,8 +167,8 @@ def backward_query(
         dropout_of_head(dropout, place.number, head, C),
     )
     key_head = head // shape.heads_per_key_head
-    keys = open_stream(key_rows(key, place, key_head, span.begin, span.end), C.head_dim, C)
-    values = open_stream(key_rows(value, place, key_head, span.begin, span.end), C.value_dim, C)
+    keys = open_stream(key_rows(key, place, key_head, span.first, span.end), C.head_dim, C)
+    values = open_stream(key_rows(value, place, key_head, span.first, span.end), C.value_dim, C)
     head_bias = bias_of_head(bias, place.batch, head)
     # Rows do not mix, so whatever a row without keys holds stays in it.
     has_keys = terms.shift != float("inf")

@@ -21,6 +21,7 @@ class Sequence(NamedTuple):
 class KeySpan(NamedTuple):
     """The key tiles in `[begin, end)`; those in `[interior_begin, interior_end)` need no mask."""
 
+    first: tl.tensor  # visible key; alignment may put `begin` before it
     begin: tl.tensor
     interior_begin: tl.tensor
     interior_end: tl.tensor
@@ -107,10 +108,7 @@ def key_span(
     TILE_N: tl.constexpr,
     KEY_ALIGNMENT: tl.constexpr,
 ) -> KeySpan:
-    """Tiles start at the first visible key, rounded down to a multiple of `KEY_ALIGNMENT`.
-
-    An alignment above 1 needs a key start of 0: the rounding must not reach into padding.
-    """
+    """Tiles start at the first visible key, rounded down to a multiple of `KEY_ALIGNMENT`."""
     last_row = tl.minimum(first_row + row_count, sequence.query_length) - 1
     first_key = tl.maximum(sequence.key_start, first_row + sequence.band_low)
     end = tl.minimum(sequence.key_length, last_row + sequence.band_high + 1)
@@ -121,7 +119,7 @@ def key_span(
     seen_by_all_end = tl.minimum(end, first_row + sequence.band_high + 1)
     interior_begin = begin + tl.cdiv(tl.minimum(seen_by_all_begin, end) - begin, TILE_N) * TILE_N
     interior_keys = tl.maximum(seen_by_all_end - interior_begin, 0) // TILE_N * TILE_N
-    return KeySpan(begin, interior_begin, interior_begin + interior_keys, end)
+    return KeySpan(first_key, begin, interior_begin, interior_begin + interior_keys, end)
 
 
 @triton.jit
@@ -129,7 +127,7 @@ def row_span(sequence: Sequence, first_key: tl.tensor, C: tl.constexpr) -> KeySp
     """The rows that see a tile of keys."""
     first_kept = tl.maximum(first_key, sequence.key_start)
     kept = first_key + C.tile_rows - first_kept
-    return key_span(transposed(sequence), first_kept, kept, C.tile_keys, 1)
+    return key_span(transposed(sequence), first_kept, kept, C.tile_keys, C.key_alignment)
 
 
 @triton.jit

@@ -40,12 +40,34 @@ def dropout_of_head(
 
 
 @triton.jit
+def _twice_each(values: tl.tensor) -> tl.tensor:
+    """Unlike with `& -2`, LLVM sees that the two are one value."""
+    return tl.broadcast_to(values[:, None], values.shape[0], 2).reshape(2 * values.shape[0])
+
+
+@triton.jit
 def through_dropout(
-    tile: tl.tensor, dropout: HeadDropout, rows: tl.tensor, keys: tl.tensor, C: tl.constexpr
+    tile: tl.tensor,
+    dropout: HeadDropout,
+    first_row: tl.tensor,
+    first_key: tl.tensor,
+    C: tl.constexpr,
+    TRANSPOSED: tl.constexpr = False,
 ) -> tl.tensor:
-    """Drops and rescales weights, or their gradients. `rows` and `keys` broadcast to the tile."""
+    """Drops and rescales weights, or their gradients. The first row and key must be even.
+
+    One draw serves two rows and two keys. In every matrix layout a lane holds both columns of a
+    pair, and the compiler then draws once for them.
+    """
     if C.dropout:
-        low, high = tl.broadcast(keys.to(tl.uint32), rows.to(tl.uint32) ^ dropout.salt)
-        number, _ = _philox(low, high, dropout.key)
+        down, across = tl.arange(0, tile.shape[0])[:, None], tl.arange(0, tile.shape[1])[None, :]
+        rows, keys = (across, down) if TRANSPOSED else (down, across)
+        pairs_across = _twice_each(2 * tl.arange(0, tile.shape[1] // 2))[None, :]
+        row_pairs = first_row + (pairs_across if TRANSPOSED else down & -2)
+        key_pairs = first_key + (down & -2 if TRANSPOSED else pairs_across)
+        low, high = tl.broadcast(key_pairs.to(tl.uint32), row_pairs.to(tl.uint32) ^ dropout.salt)
+        low, high = _philox(low, high, dropout.key)
+        number = tl.where(rows & 1 == 0, low, high)
+        number = tl.where(keys & 1 == 0, number, (number << 16) | (number >> 16))
         tile = tl.where(number >= dropout.threshold, tile * dropout.rescale, 0.0)
     return tile

@@ -27,6 +27,7 @@ class QueryTile(NamedTuple):
     """What stays the same over the key tiles."""
 
     queries: tl.tensor
+    first_row: tl.tensor
     rows: tl.tensor
     live: tl.tensor
     sequence: Sequence
@@ -50,7 +51,7 @@ def _visit_keys(
     begin, end = loop_limits(span, WHICH)
     for step in range(begin, end, C.tile_keys):
         first_key = tile_start(span, step, WHICH)
-        offset = first_key - span.begin
+        offset = first_key - span.first
         key_tile = read_stream(keys, offset, C.head_dim, C, WHICH != "interior")
         products = tl.dot(tile.queries, tl.trans(key_tile), input_precision="ieee")
         scores = scale_scores(products, tile.scoring, C)
@@ -60,8 +61,7 @@ def _visit_keys(
 
         state, weights = weigh_scores(state, scores, tile.unit, C.fused_exponent)
         value_tile = read_stream(values, offset, C.value_dim, C, WHICH != "interior")
-        columns = first_key + tl.arange(0, C.tile_keys)
-        used = through_dropout(weights, tile.dropout, tile.rows[:, None], columns[None, :], C)
+        used = through_dropout(weights, tile.dropout, tile.first_row, first_key, C)
         state = add_values(state, weights, used, value_tile)
     return state
 
@@ -112,6 +112,7 @@ def attention_forward(
     queries = query_rows(query, place, head, first_row, sequence.query_length)
     tile = QueryTile(
         load_tile(queries, 0, C.tile_rows, C.head_dim, True),
+        first_row,
         rows,
         row_is_live(rows, sequence.query_length),
         sequence,
@@ -121,8 +122,8 @@ def attention_forward(
         dropout_of_head(dropout, place.number, head, C),
     )
     key_head = head // shape.heads_per_key_head
-    keys = open_stream(key_rows(key, place, key_head, span.begin, span.end), C.head_dim, C)
-    values = open_stream(key_rows(value, place, key_head, span.begin, span.end), C.value_dim, C)
+    keys = open_stream(key_rows(key, place, key_head, span.first, span.end), C.head_dim, C)
+    values = open_stream(key_rows(value, place, key_head, span.first, span.end), C.value_dim, C)
     head_bias = bias_of_head(bias, place.batch, head)
     if C.loops == 1:
         state = _visit_keys(state, tile, keys, values, head_bias, "all", C)

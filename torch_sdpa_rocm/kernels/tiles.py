@@ -104,5 +104,8 @@ def read_stream(
     if C.descriptors:
         tile = stream.load([first_row, 0])
     else:
-        tile = load_tile(stream, first_row, C.tile_keys, WIDTH, CLIP)
+        addresses, mask = _addresses_and_mask(stream, first_row, C.tile_keys, WIDTH, CLIP)
+        if CLIP and C.key_alignment > 1:  # The first tile may begin before the matrix.
+            mask &= tl.arange(0, C.tile_keys)[:, None] >= -first_row
+        tile = tl.load(addresses, mask=mask, other=0.0)
     return tile

@@ -49,6 +49,9 @@ void add_moves(Table& table) {
   table.add("v_cndmask_b32", lanewise([](u32 a, u32 b, bool pick) { return pick ? b : a; }));
   table.add("v_cndmask_b32", lanewise([](u32 a, u32 b, Vcc pick) { return pick.is_set ? b : a; }));
   table.add("v_cndmask_b16", lanewise([](Half a, Half b, bool pick) { return pick ? b : a; }));
+  table.add("v_alignbit_b32", lanewise([](u32 a, u32 b, u32 n) {
+              return static_cast<u32>((u64{a} << 32 | b) >> (n & 31));
+            }));
   table.add("v_perm_b32", lanewise([](u32 a, u32 b, u32 c) { return permuted_bytes(a, b, c); }));
 }
 

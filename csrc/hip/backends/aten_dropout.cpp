@@ -31,8 +31,12 @@ at::Tensor kept_weights(const Problem& problem, const at::Tensor& sequences, con
   const at::Tensor heads = at::arange(problem.heads, seed.options()).view({-1, 1, 1});
   const auto [low, high] = philox(heads, sequences, seed);
   const auto [key, salt] = philox(low, high, seed.bitwise_right_shift(32));
-  return philox(keys.bitwise_and(kWord), rows.bitwise_xor(salt), key)
-      .first.ge(int64_t{dropout_threshold(problem)});
+  const auto [even, odd] =
+      philox(keys.bitwise_and(kWord - 1), rows.bitwise_and(kWord - 1).bitwise_xor(salt), key);
+  const at::Tensor word = even.where(rows.bitwise_and(1).eq(0), odd);
+  const at::Tensor swapped =
+      word.bitwise_left_shift(16).bitwise_or_(word.bitwise_right_shift(16)).bitwise_and_(kWord);
+  return word.where(keys.bitwise_and(1).eq(0), swapped).ge(int64_t{dropout_threshold(problem)});
 }
 
 }  // namespace sdpa_rocm

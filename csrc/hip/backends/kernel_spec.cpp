@@ -35,8 +35,7 @@ std::string_view bias_layout_of(const Problem& problem) {
   const at::Tensor& bias = problem.bias;
   if (!bias.defined()) return "none";
   if (used_stride(bias, 2) == 0) return "keys";
-  // A key start would move the tiles off the alignment.
-  const bool in_vectors = !problem.key_starts.defined() && has_aligned_rows(bias, kVectorBytes) &&
+  const bool in_vectors = has_aligned_rows(bias, kVectorBytes) &&
                           problem.keys * bias.element_size() % kVectorBytes == 0;
   return in_vectors ? "aligned" : "strided";
 }

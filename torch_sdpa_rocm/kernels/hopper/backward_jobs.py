@@ -78,7 +78,7 @@ def from_message(words: gl.tuple) -> Job:
     place = Place(
         batch, batch, words[1], words[2], sequence, words[3], words[6], words[4], words[5]
     )
-    return Job(place, KeySpan(words[11], words[12], words[13], words[14]))
+    return Job(place, KeySpan(words[11], words[12], words[13], words[14], words[15]))
 
 
 @gluon.jit
