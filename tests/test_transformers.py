@@ -84,7 +84,7 @@ def test_encoders_train(family, options, side):
 
 
 @pytest.mark.parametrize(("side", "given"), [("right", "key_lengths"), ("left", "key_starts")])
-@pytest.mark.parametrize("family", ["llama", "mistral", "bert"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt_oss", "bert"])
 def test_ordinary_padding_reaches_the_operator_as_lengths(family, side, given):
     calls = check_training(tiny(family, AutoModel), **batch(side))
     expected = [13, 4, 9] if side == "right" else [0, 9, 4]
@@ -183,11 +183,42 @@ def test_a_model_that_computes_with_the_mask_sees_its_values(pattern, side, offs
         assert torch.equal(use(mask), use(expected))
 
 
+def test_a_model_that_is_not_written_for_sdpa_sees_eagers_mask():
+    """DeepSeek-V4 extends the mask with `zeros_like` and -inf, which in bool means the opposite."""
+    model, inputs = tiny("gpt_oss"), batch("left")
+    arguments = model.config, torch.ones(3, 13, 32), inputs["attention_mask"], None
+    masks = []
+    for implementation in ("sdpa_rocm", "eager"):
+        model.set_attn_implementation(implementation)
+        masks.append(masking_utils.create_causal_mask(*arguments) + 0)
+    torch.testing.assert_close(*masks, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("tracer", ["trace", "export", "strict export"])
+def test_a_recorded_model_does_not_keep_its_examples_padding(tracer):
+    class States(torch.nn.Sequential):
+        def forward(self, tokens, mask):
+            return self[0](tokens, mask)[0]
+
+    model = States(tiny("bert", AutoModel))
+    example, padded = (
+        tuple(inputs.values()) for inputs in (batch(lengths=[13] * 3), batch("gaps"))
+    )
+    if tracer == "trace":
+        recorded = torch.jit.trace(model, example, check_trace=False)
+    else:
+        recorded = torch.export.export(model, example, strict=tracer != "export").module()
+    torch.testing.assert_close(recorded(*padded), model(*padded))
+
+
 def test_what_cannot_be_served_is_refused():
     with pytest.raises(RuntimeError, match="cannot be changed in place"):
         make_mask(1, 4, 4)[0, 0, 0, 3] = True
     with pytest.raises(ValueError, match="Identity selects keys by `indices`"):
         attend(torch.nn.Identity(), *torch.ones(3, 1, 1, 1, 8), None, indices=torch.ones(1))
+    with pytest.raises(ValueError, match="SamVisionModel computes attention by itself"):
+        AutoModel.from_config(transformers.SamVisionConfig(), attn_implementation="sdpa_rocm")
     with pytest.raises(ValueError, match="BloomForCausalLM computes attention by itself"):
         AutoModelForCausalLM.from_config(
             transformers.BloomConfig(n_layer=1, vocab_size=9), attn_implementation="sdpa_rocm"

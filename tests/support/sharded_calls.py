@@ -1,5 +1,6 @@
 """Runs on each rank of test_distributed.py."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -63,6 +64,19 @@ def check_a_plain_bias(mesh):
     )
 
 
+def check_that_every_rank_refuses(mesh):
+    for dim, arguments, complaint in [
+        (0, {"bias": torch.ones(2, 1, 5, 5)}, "bias must broadcast"),
+        (1, {"bias": torch.ones(2, 5, 5)}, "bias must broadcast"),
+        (0, {"key": torch.ones(3, 4, 5, 8)}, "key must have batch 4"),
+        (0, {"key_lengths": torch.tensor([5, 5])}, "the whole and not this rank's share"),
+        (0, {"key_lengths": torch.tensor([5, 5, 5, 6])}, r"key_lengths\[3\] must be from 0 to 5"),
+    ]:
+        query = distribute_tensor(torch.ones(4, 4, 5, 8), mesh, [Shard(dim)])
+        with pytest.raises(RuntimeError, match=complaint):
+            attention(**{"query": query, "key": query, "value": query} | arguments)
+
+
 dist.init_process_group("gloo")
 integrations.dtensor.register()
 line = init_device_mesh("cpu", (2,))
@@ -79,5 +93,6 @@ check(init_device_mesh("cpu", (1, 2)), [Shard(0), Shard(1)])
 check(line, [Shard(1)], attend=torch.compile(attention, fullgraph=True, backend="aot_eager"))
 check_dropout(line)
 check_a_plain_bias(line)
+check_that_every_rank_refuses(line)
 print(f"rank {dist.get_rank()} is done")
 dist.destroy_process_group()

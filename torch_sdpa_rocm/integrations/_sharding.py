@@ -22,6 +22,40 @@ SEED_STEP = 0x1E3779B97F4A7C15  # odd, so that no two shards meet
 Split = Sequence[int | None]  # for each dimension of the mesh: BATCH, HEADS or neither
 
 
+def _check_whole(named: dict[str, Any]) -> None:
+    """A share can be valid where the whole is not, and a rank that fails alone hangs the rest."""
+
+    def require(name: str, holds: bool, wanted: str) -> None:
+        if not holds:
+            raise RuntimeError(
+                f"sdpa_rocm: {name} must {wanted}, got shape {list(named[name].shape)}. With a "
+                "DTensor query, a plain tensor is the whole and not this rank's share."
+            )
+
+    for name in ("query", "key", "value"):
+        require(name, named[name].dim() == 4, "have 4 dimensions")
+    batch, heads, queries, _ = named["query"].shape
+    _, key_heads, keys, _ = named["key"].shape
+    for name in ("key", "value"):
+        holds = named[name].shape[:2] == (batch, key_heads) and heads % max(key_heads, 1) == 0
+        require(name, holds, f"have batch {batch}, and the key's heads, which divide {heads}")
+    if (bias := named["bias"]) is not None:
+        sizes = zip(bias.shape[-3::-1] if bias.dim() > 2 else (), (heads, batch), strict=False)
+        holds = all(size in (1, whole) for size, whole in sizes)
+        require("bias", holds, f"broadcast to {[batch, heads, queries, keys]}")
+    for name, largest in zip(PER_BATCH, (keys, queries, keys, None), strict=True):
+        if (tensor := named[name]) is None:
+            continue
+        require(name, tensor.shape[:1] == (batch,), f"have one entry for each of {batch} sequences")
+        if largest is None or type(tensor) is not Tensor or not tensor.is_cpu:
+            continue
+        for index, value in enumerate(tensor.flatten().tolist()):
+            if not 0 <= value <= largest:
+                raise RuntimeError(
+                    f"sdpa_rocm: {name}[{index}] must be from 0 to {largest}, got {value}"
+                )
+
+
 def _split_of(query: Tensor, key: Tensor, mesh: DeviceMesh) -> Split:
     """The query's own, as far as every rank then has whole groups of heads."""
     split: list[int | None] = []
@@ -88,6 +122,7 @@ def _whole(
 @torch.no_grad()
 def _run_sharded(operator: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     named = by_name(operator, arguments, **keywords)
+    _check_whole(named)
     query = named["query"]
     mesh = next(
         tensor.device_mesh for tensor in (query, *named.values()) if isinstance(tensor, DTensor)

@@ -1,6 +1,7 @@
 """The function that a model's attention layers call, and its registration."""
 
 import functools
+import sys
 import warnings
 from typing import Any
 
@@ -10,7 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from .._merging import apply_sinks
 from ..ops import attention
-from ._transformers_masks import RangeMask, make_mask
+from ._transformers_masks import TAKE_BOOLEAN_MASKS, RangeMask, make_mask
 
 NAME = "sdpa_rocm"
 # Sparse layers hand these to any implementation that they do not know, in place of a mask.
@@ -77,6 +78,13 @@ def attend(
     return output.transpose(1, 2).contiguous(), None
 
 
+def _computes_attention_itself(model: Any) -> bool:
+    is_open = model._supports_sdpa or model._supports_attention_backend
+    names = dir(sys.modules.get(type(model).__module__))
+    has_own_table = any(name.endswith("ATTENTION_CLASSES") for name in names)
+    return not is_open or has_own_table or not model._can_set_attn_implementation()
+
+
 @functools.cache
 def install() -> None:
     AttentionInterface.register(NAME, attend)
@@ -89,12 +97,14 @@ def install() -> None:
     def check(model: Any, requested_attention: str | None, *rest: Any, **keywords: Any) -> str:
         if requested_attention != NAME:
             return stock_check(model, requested_attention, *rest, **keywords)
-        is_open = model._supports_sdpa or model._supports_attention_backend
-        if not is_open or not model._can_set_attn_implementation():
+        if _computes_attention_itself(model):
             raise ValueError(
                 f"sdpa_rocm: {type(model).__name__} computes attention by itself, so it cannot "
-                f"use attn_implementation='{NAME}'"
+                f"use attn_implementation='{NAME}'. If it is part of a larger model, give a dict "
+                f"with a choice for each part, such as {{'text_config': '{NAME}'}}."
             )
+        if model._supports_sdpa:
+            TAKE_BOOLEAN_MASKS.add(type(model.config))
         return NAME
 
     PreTrainedModel.get_correct_attn_implementation = check

@@ -6,10 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._guards import active_fake_mode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
 MaskFunction = Callable[..., Any]
+# The configurations of models that are written for SDPA. Others may count on eager's additive mask.
+TAKE_BOOLEAN_MASKS: set[type] = set()
 _AND = masking_utils.and_masks().__code__
 _CAUSAL_WINDOW = masking_utils.sliding_window_overlay(0).__code__
 _TWO_SIDED_WINDOW = masking_utils.sliding_window_bidirectional_overlay(0).__code__
@@ -19,7 +23,7 @@ _IN_PLACE = re.compile(r"__setitem__|__i(and|or|xor|add|sub|mul)__|[a-z_]*[a-z]_
 
 
 class RangeMask(Tensor):
-    """A `[B, 1, Sq, Sk]` boolean mask that is kept as the arguments of `attention`.
+    """A `[B, 1, Sq, Sk]` mask, boolean or additive, that is kept as the arguments of `attention`.
 
     Models pass it on like any mask. One that computes with it gets the values, formed on the spot.
     """
@@ -27,8 +31,13 @@ class RangeMask(Tensor):
     arguments: dict[str, Any]
 
     @staticmethod
-    def of(shape: tuple[int, ...], device: torch.device | str, arguments: dict[str, Any]) -> Tensor:
-        mask = torch.ones((), dtype=torch.bool, device=device).expand(shape).as_subclass(RangeMask)
+    def of(
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        device: torch.device | str,
+        arguments: dict[str, Any],
+    ) -> Tensor:
+        mask = torch.ones((), dtype=dtype, device=device).expand(shape).as_subclass(RangeMask)
         mask.arguments = arguments
         return mask
 
@@ -54,7 +63,12 @@ class RangeMask(Tensor):
             kept = kept & (columns < given["key_lengths"].view(-1, 1, 1, 1))
         if "key_starts" in given:
             kept = kept & (columns >= given["key_starts"].view(-1, 1, 1, 1))
-        return (kept & given.get("bias", True)).expand(self.shape)
+        kept = kept & given.get("bias", True)
+        if self.dtype != torch.bool:
+            kept = torch.zeros_like(kept, dtype=self.dtype).masked_fill(
+                ~kept, torch.finfo(self.dtype).min
+            )
+        return kept.expand(self.shape)
 
     @classmethod
     def __torch_function__(
@@ -68,11 +82,11 @@ class RangeMask(Tensor):
                 return answer
             if name == "to" and isinstance(args[0], RangeMask):
                 moved = args[0].new_empty(0).to(*args[1:], **kwargs)
-                if moved.dtype == torch.bool:
+                if moved.dtype == args[0].dtype:
                     arguments = tree_map_only(
                         Tensor, lambda t: t.to(moved.device), args[0].arguments
                     )
-                    return RangeMask.of(args[0].shape, moved.device, arguments)
+                    return RangeMask.of(args[0].shape, moved.dtype, moved.device, arguments)
             if _IN_PLACE.fullmatch(name) and isinstance(args[0], RangeMask):
                 raise RuntimeError(
                     f"sdpa_rocm: the attention mask cannot be changed in place by {name}; "
@@ -124,6 +138,13 @@ def _ranges_of(kept: Tensor, is_static: bool) -> dict[str, Any]:
     }
 
 
+def _is_recorded() -> bool:
+    """By a tracer that would take one batch's padding for every batch's, or knows no subclasses."""
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    return torch.jit.is_tracing() or get_proxy_mode() is not None or active_fake_mode() is not None
+
+
 def make_mask(
     batch_size: int,
     q_length: int,
@@ -136,14 +157,18 @@ def make_mask(
     **keywords: Any,
 ) -> Tensor | None:
     """Padded query rows are not skipped: right-padded generation reads them."""
+    config = keywords.get("config")
+    is_boolean = config is None or type(config) in TAKE_BOOLEAN_MASKS
     arguments = _band_of(mask_function)
     if (
         arguments is None
+        or _is_recorded()
         or kv_length == 0
         or (attention_mask is not None and attention_mask.shape[0] != batch_size)
     ):
         keywords |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        return masking_utils.sdpa_mask(
+        make_dense = masking_utils.sdpa_mask if is_boolean else masking_utils.eager_mask
+        return make_dense(
             batch_size,
             q_length,
             kv_length,
@@ -171,4 +196,5 @@ def make_mask(
             arguments["alignment"] = "bottom_right"
         else:
             arguments["diagonal_offsets"] = torch.full([batch_size], diagonal, device=device)
-    return RangeMask.of((batch_size, 1, q_length, kv_length), device, arguments)
+    dtype = torch.bool if is_boolean else keywords.get("dtype", torch.float32)
+    return RangeMask.of((batch_size, 1, q_length, kv_length), dtype, device, arguments)
