@@ -49,6 +49,7 @@ uint64_t Region::search(uint64_t start, uint64_t address, size_t axis) const {
 
 void GlobalMemory::write(uint64_t address, const void* source, int bytes,
                          const Instruction& instruction) {
+  if (log) log->push_back({address, bytes});
   if (!writable_.holds(address, bytes)) admit(address, bytes, true);
   Store& store = stores_.emplace_back(Store{&instruction, address, bytes, {}, {}});
   std::memcpy(store.before.data(), reinterpret_cast<void*>(address), bytes);

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "runtime/launch_tensor.h"
+#include "touch.h"
 
 namespace sdpa_rocm::emulator {
 
@@ -54,6 +55,7 @@ class GlobalMemory {
 
   void read(uint64_t address, void* destination, int bytes) {
     if (!readable_.holds(address, bytes)) admit(address, bytes, false);
+    if (log) log->push_back({address, bytes});
     std::memcpy(destination, reinterpret_cast<const void*>(address), bytes);
   }
 
@@ -63,6 +65,8 @@ class GlobalMemory {
   std::vector<Store> take_stores() { return std::exchange(stores_, {}); }
   size_t store_count() const { return stores_.size(); }
   static void undo(std::span<const Store> stores);
+
+  std::vector<Touch>* log = nullptr;
 
  private:
   // The run that the last access lay in, since the next one usually does too.

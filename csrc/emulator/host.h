@@ -11,6 +11,7 @@ namespace sdpa_rocm::emulator {
 // since a backward pass may use one long after its block has ended.
 struct Stream {
   WaveOrder order;
+  bool is_timed = false;
   std::mutex mutex;
   std::vector<LaunchRecord> launches;
 };

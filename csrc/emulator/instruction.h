@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "chip.h"
+#include "counters.h"
 #include "fault.h"
 
 namespace sdpa_rocm::emulator {
@@ -129,8 +130,10 @@ struct Instruction {
   std::optional<size_t> target;  // of a branch, as an index into the program
   std::string text;
   std::string refusal;
+  CounterUse counters;
 
   const Operand& operator[](size_t index) const { return operands[index]; }
+  std::string_view mnemonic() const { return std::string_view(text).substr(0, text.find(' ')); }
   uint16_t immediate() const { return words[0]; }
   uint64_t end() const { return address + 4 * words.size(); }
   std::string place() const { return join("`", text, "` at ", Hex{address}); }

@@ -123,6 +123,10 @@ LaunchRecord run_launch(const Program& program, const Dispatch& dispatch,
   GlobalMemory global(std::move(tensors));
   Workgroup workgroup(program, dispatch, global, segment);
   LaunchRecord record{program.name};
+  std::optional<model::ComputeUnit> unit;
+  if (dispatch.is_timed) {
+    unit.emplace(program, program.resident_workgroups(dispatch.threads(), dispatch.dynamic_lds_bytes));
+  }
   for (uint32_t z = 0; z < dispatch.grid[2]; ++z) {
     for (uint32_t y = 0; y < dispatch.grid[1]; ++y) {
       for (uint32_t x = 0; x < dispatch.grid[0]; ++x) {
@@ -134,10 +138,12 @@ LaunchRecord run_launch(const Program& program, const Dispatch& dispatch,
         }
         record.instructions += workgroup.instructions;
         record.matrix_instructions += workgroup.matrix_instructions;
+        if (unit) unit->add(std::move(workgroup.trace));
         dispatch.check_interrupt();
       }
     }
   }
+  if (unit) record.timing = unit->finish();
   return record;
 }
 

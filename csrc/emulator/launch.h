@@ -1,6 +1,7 @@
 // Runs one kernel launch, workgroup after workgroup.
 #pragma once
 
+#include "model/compute_unit.h"
 #include "workgroup.h"
 
 namespace sdpa_rocm::emulator {
@@ -11,6 +12,7 @@ struct LaunchRecord {
   std::string kernel;
   uint64_t instructions = 0;  // summed over the waves
   uint64_t matrix_instructions = 0;
+  std::optional<model::Timing> timing;
 };
 
 LaunchRecord run_launch(const Program& program, const Dispatch& dispatch,

@@ -19,10 +19,12 @@ namespace {
 Lds::Lds(uint32_t bytes, int waves, bool finds_races)
     : data_(bytes),
       writes_(bytes),
-      read_stamps_(finds_races ? waves : 0, std::vector<uint32_t>(finds_races ? bytes : 0)) {}
+      read_stamps_(finds_races ? waves : 0, std::vector<uint32_t>(finds_races ? bytes : 0)),
+      copies_(finds_races ? bytes : 0) {}
 
 void Lds::reset(uint32_t poison) {
   for (size_t i = 0; i < data_.size(); ++i) data_[i] = poison >> 8 * (i % 4);
+  std::ranges::fill(copies_, 0);
   origin_ = ++latest_;
 }
 
@@ -39,6 +41,7 @@ uint32_t Lds::stamp(const Clock& clock) {
 
 bool Lds::read(uint32_t address, void* destination, int bytes, const Clock& clock) {
   check_bounds(address, bytes, "reads");
+  if (log) log->push_back({address, bytes});
   std::memcpy(destination, &data_[address], bytes);
   const uint32_t unordered = origin_ + clock.waits;
   const uint32_t self = 1u << clock.wave;
@@ -53,6 +56,9 @@ bool Lds::read(uint32_t address, void* destination, int bytes, const Clock& cloc
     racing |= is_racing(last[i]);
   }
   if (!read_stamps_.empty()) {
+    if (std::ranges::max(std::span(&copies_[address], bytes)) > 0) {
+      fail("it reads LDS address ", address, " before the copy there has been waited for");
+    }
     if (racing) {
       last = std::find_if(last, last + bytes, is_racing);
       race("reads", last - writes_.data(), std::countr_zero(last->waves), "wrote");
@@ -63,6 +69,7 @@ bool Lds::read(uint32_t address, void* destination, int bytes, const Clock& cloc
 }
 
 void Lds::write(uint32_t address, const void* source, int bytes, const Clock& clock) {
+  if (log) log->push_back({address, bytes});
   if (is_masked_lds_address(address)) return;
   check_bounds(address, bytes, "writes");
   const uint32_t unordered = origin_ + clock.waits;
@@ -86,6 +93,22 @@ void Lds::write(uint32_t address, const void* source, int bytes, const Clock& cl
     data_[at] = value;
     last = {now, self};
     ++changes_;
+  }
+}
+
+void Lds::begin_copy(std::span<const Touch> places) {
+  for (const auto [address, bytes] : places) {
+    if (is_masked_lds_address(address)) continue;
+    for (uint8_t& copies : std::span(&copies_[address], bytes)) ++copies;
+  }
+}
+
+void Lds::end_copy(std::span<const Touch> places, const Clock& clock) {
+  const Writes landed{stamp(clock), 1u << clock.wave};
+  for (const auto [address, bytes] : places) {
+    if (is_masked_lds_address(address)) continue;
+    for (uint8_t& copies : std::span(&copies_[address], bytes)) --copies;
+    std::fill_n(&writes_[address], bytes, landed);
   }
 }
 

@@ -2,7 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
+
+#include "touch.h"
 
 namespace sdpa_rocm::emulator {
 
@@ -29,6 +32,12 @@ class Lds {
   bool read(uint32_t address, void* destination, int bytes, const Clock& clock);
   void write(uint32_t address, const void* source, int bytes, const Clock& clock);
 
+  // A copy from global memory may land at any time until its wave has waited for it.
+  void begin_copy(std::span<const Touch> places);
+  void end_copy(std::span<const Touch> places, const Clock& clock);
+
+  std::vector<Touch>* log = nullptr;
+
   uint64_t size() const { return data_.size(); }
   uint64_t changes() const { return changes_; }
 
@@ -46,6 +55,7 @@ class Lds {
   std::vector<uint8_t> data_;
   std::vector<Writes> writes_;
   std::vector<std::vector<uint32_t>> read_stamps_;  // per wave; empty if races are not looked for
+  std::vector<uint8_t> copies_;  // per byte, those on their way; empty if races are not looked for
   uint32_t origin_ = 0;
   uint32_t latest_ = 0;
   uint64_t changes_ = 0;

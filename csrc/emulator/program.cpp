@@ -52,6 +52,7 @@ Program::Program(const code_object::CodeObject& file, const std::string& symbol,
   for (std::string line; std::getline(lines, line);) {
     if (line.starts_with('\t') && line.find("//") != line.npos) {
       instructions.push_back(decode(line, first_accumulator));
+      instructions.back().counters = counter_use(instructions.back(), chip);
     }
   }
   for (size_t i = 0; i < instructions.size(); ++i) {

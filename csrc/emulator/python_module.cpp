@@ -53,14 +53,28 @@ PYBIND11_MODULE(_emulator, module) {
   for (const Chip& chip : kChips) architectures.append(chip.name);
   module.attr("DEVICES") = architectures;
 
+  using model::Timing;
+  py::class_<Timing>(module, "Timing", py::module_local())
+      .def_readonly("megahertz", &Timing::megahertz)
+      .def_readonly("compute_units", &Timing::compute_units)
+      .def_readonly("resident_workgroups", &Timing::resident_workgroups)
+      .def_readonly("cycles", &Timing::cycles)
+      .def_readonly("matrix_cycles", &Timing::matrix_cycles)
+      .def_readonly("lds_cycles", &Timing::lds_cycles)
+      .def_readonly("lds_conflict_cycles", &Timing::lds_conflict_cycles)
+      .def_readonly("workgroup_cycles", &Timing::workgroup_cycles)
+      .def_readonly("activities", &Timing::activities)
+      .def_readonly("stall_places", &Timing::stall_places);
   py::class_<LaunchRecord>(module, "LaunchRecord", py::module_local())
       .def_readonly("kernel", &LaunchRecord::kernel)
+      .def_readonly("timing", &LaunchRecord::timing)
       .def_readonly("instructions", &LaunchRecord::instructions)
       .def_readonly("matrix_instructions", &LaunchRecord::matrix_instructions);
   py::class_<Stream, std::unique_ptr<Stream, py::nodelete>>(module, "Stream", py::module_local())
       .def(py::init([](bool in_lockstep) {
         return new Stream{in_lockstep ? WaveOrder::Lockstep : WaveOrder::ToBarrier};
       }))
+      .def_readwrite("is_timed", &Stream::is_timed)
       .def_property_readonly("handle",
                              [](Stream& stream) { return reinterpret_cast<uintptr_t>(&stream); })
       .def_property_readonly("launches", [](Stream& stream) {

@@ -46,8 +46,8 @@ void Wave::reset(uint32_t poison) {
 }
 
 void Wave::step() {
-  if (next >= shared.program.instructions.size()) fail("it runs off the end of the code");
-  const Instruction& instruction = *(current = &shared.program.instructions[next++]);
+  const Instruction& instruction = *current;
+  ++next;
   if (!instruction.opcode) fail(instruction.refusal);
   if (instruction.partner) return run_dual(instruction, *instruction.partner);
   instruction.opcode->run(*this, instruction);

@@ -54,7 +54,7 @@ class Wave : public Registers {
   Wave(Surroundings& shared, int id);
 
   void reset(uint32_t poison);
-  void step();
+  void step();  // runs `current`
 
   uint64_t all_lanes() const { return low_bits(lanes); }
   uint64_t exec() const {

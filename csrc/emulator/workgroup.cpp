@@ -17,6 +17,8 @@ Workgroup::Workgroup(const Program& program, const Dispatch& dispatch, GlobalMem
                   program.waves_in(dispatch.threads()), dispatch.order == WaveOrder::ToBarrier)} {
   for (int id = 0; id < program.waves_in(dispatch.threads()); ++id)
     waves_.emplace_back(shared_, id);
+  if (dispatch.order == WaveOrder::ToBarrier) unfinished_.resize(waves_.size());
+  if (dispatch.is_timed) global.log = &in_memory_;
 }
 
 void Workgroup::start(Wave& wave, const Extent& index) const {
@@ -67,6 +69,8 @@ void Workgroup::run(const Extent& index, uint32_t poison) {
   shared_.unwritten_reads.clear();
   watches_.assign(waves_.size(), {});
   instructions = matrix_instructions = 0;
+  trace.assign(dispatch_.is_timed ? waves_.size() : 0, {});
+  for (Unfinished& accesses : unfinished_) accesses.reset(shared_.program.vector_registers);
   for (Wave& wave : waves_) {
     wave.reset(poison);
     start(wave, index);
@@ -101,13 +105,34 @@ bool Workgroup::can_run(Wave& wave) {
 void Workgroup::advance(Wave& wave) {
   const size_t position = wave.next;
   try {
-    wave.step();
+    step(wave);
   } catch (const Fault& fault) {
     fail("wave ", wave.clock.wave, ", ", wave.current->place(), ": ", fault.what());
   }
   if (wave.next <= position) watch_loop(wave);
   matrix_instructions += wave.current->opcode->is_matrix;
   if (++instructions % kInstructionsPerInterruptCheck == 0) dispatch_.check_interrupt();
+}
+
+void Workgroup::step(Wave& wave) {
+  const Program& program = shared_.program;
+  if (wave.next >= program.instructions.size()) fail("it runs off the end of the code");
+  const Instruction& instruction = *(wave.current = &program.instructions[wave.next]);
+  model::Step record{.instruction = static_cast<uint32_t>(wave.next), .banks = wave.banks};
+  Unfinished* unfinished = unfinished_.empty() ? nullptr : &unfinished_[wave.clock.wave];
+  const bool is_logged = dispatch_.is_timed || (unfinished && instruction.counters.copies_into_lds);
+  shared_.lds.log = is_logged ? &in_lds_ : nullptr;
+  in_lds_.clear();
+  in_memory_.clear();
+
+  if (unfinished) unfinished->check(instruction, wave.banks);
+  wave.step();
+  if (unfinished) unfinished->note(instruction, wave.banks, in_lds_, shared_.lds, wave.clock);
+  if (!dispatch_.is_timed) return;
+  if (instruction.counters.raised) {
+    add_accesses(record, instruction, wave.chip, wave.exec(), in_lds_, in_memory_);
+  }
+  trace[wave.clock.wave].push_back(record);
 }
 
 uint64_t Workgroup::progress() const {

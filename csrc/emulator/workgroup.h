@@ -3,6 +3,8 @@
 
 #include <functional>
 
+#include "model/trace.h"
+#include "unfinished.h"
 #include "wave.h"
 
 namespace sdpa_rocm::emulator {
@@ -11,7 +13,7 @@ using Extent = std::array<uint32_t, 3>;
 
 enum class WaveOrder {
   Lockstep,   // one instruction each
-  ToBarrier,  // each on to its next barrier; races in LDS are faults
+  ToBarrier,  // each on to its next barrier; races in LDS and missing waits are faults
 };
 
 struct Dispatch {
@@ -19,6 +21,7 @@ struct Dispatch {
   Extent block;
   uint32_t dynamic_lds_bytes;
   WaveOrder order;
+  bool is_timed;  // by the cycle model
   std::function<void()> check_interrupt;
 
   uint32_t threads() const { return block[0] * block[1] * block[2]; }
@@ -35,6 +38,7 @@ class Workgroup {
   const std::vector<std::string>& unwritten_reads() const { return shared_.unwritten_reads; }
   uint64_t instructions = 0;
   uint64_t matrix_instructions = 0;
+  model::Trace trace;  // if the dispatch is timed
 
  private:
   // Finds a wave that has come back to an earlier state with memory unchanged, by Brent's method.
@@ -49,6 +53,7 @@ class Workgroup {
   void start(Wave& wave, const Extent& index) const;
   bool can_run(Wave& wave);
   void advance(Wave& wave);
+  void step(Wave& wave);
   void watch_loop(const Wave& wave);
   uint64_t progress() const;
   bool is_spinning(const Wave& wave) const;
@@ -59,6 +64,8 @@ class Workgroup {
   Surroundings shared_;
   std::vector<Wave> waves_;
   std::vector<LoopWatch> watches_;
+  std::vector<Unfinished> unfinished_;  // by wave; empty if missing waits are not looked for
+  std::vector<Touch> in_lds_, in_memory_;  // by the last instruction
 };
 
 }  // namespace sdpa_rocm::emulator

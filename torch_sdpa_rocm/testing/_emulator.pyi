@@ -2,7 +2,21 @@ from typing import Any
 
 DEVICES: list[str]
 
+class Timing:
+    megahertz: int
+    compute_units: int
+    resident_workgroups: int
+    cycles: int
+    matrix_cycles: int
+    lds_cycles: int
+    lds_conflict_cycles: int
+    workgroup_cycles: list[int]
+    activities: dict[str, int]
+    stall_places: dict[str, int]
+
 class LaunchRecord:
+    @property
+    def timing(self) -> Timing | None: ...
     @property
     def kernel(self) -> str: ...
     @property
@@ -11,6 +25,7 @@ class LaunchRecord:
     def matrix_instructions(self) -> int: ...
 
 class Stream:
+    is_timed: bool
     def __init__(self, in_lockstep: bool, /) -> None: ...
     @property
     def handle(self) -> int: ...

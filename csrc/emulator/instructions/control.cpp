@@ -112,7 +112,7 @@ void add_control(Table& table) {
   table.add("s_getreg_b32", {get_hardware_register, "*"});
   table.add("s_sendmsg", {send_message, "*"});
 
-  // Every access completes at once here, so there is nothing to wait for.
+  // Every access completes at once here. unfinished.h checks that the waits would suffice.
   table.add(
       "s_waitcnt s_wait_alu s_wait_asynccnt s_wait_dscnt s_wait_idle s_wait_kmcnt s_wait_loadcnt "
       "s_wait_loadcnt_dscnt s_wait_storecnt s_wait_storecnt_dscnt s_wait_tensorcnt s_wait_xcnt",

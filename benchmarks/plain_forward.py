@@ -1,0 +1,45 @@
+"""Textbook flash attention in Triton, for dense calls in whole tiles: the cycle model's yardstick."""
+
+import triton
+import triton.language as tl
+
+from torch_sdpa_rocm.kernels.arguments import Rows, Scoring, Shape, symbol_of
+
+
+@triton.jit
+def _tile(tensor: Rows, first: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    tl.assume(tensor.row_stride > 0)
+    tl.assume(tensor.row_stride < 1 << 16)
+    offsets = tl.arange(0, ROWS)[:, None] * tensor.row_stride + tl.arange(0, WIDTH)[None, :]
+    return tensor.data + tl.cast(first, tl.int64) * tensor.row_stride + offsets
+
+
+@triton.jit(repr=symbol_of)
+def plain_forward(
+    query: Rows,
+    key: Rows,
+    value: Rows,
+    output: Rows,
+    scoring: Scoring,
+    shape: Shape,
+    C: tl.constexpr,
+) -> None:
+    """Of one head."""
+    first_row = tl.program_id(0) * C.tile_rows
+    queries = tl.load(_tile(query, first_row, C.tile_rows, C.head_dim))
+    unit = scoring.scale * 1.4426950408889634
+    peak = tl.full([C.tile_rows], float("-inf"), tl.float32)
+    weight = tl.zeros([C.tile_rows], tl.float32)
+    total = tl.zeros([C.tile_rows, C.head_dim], tl.float32)
+    for first_key in range(0, shape.keys, C.tile_keys):
+        keys = tl.load(_tile(key, first_key, C.tile_keys, C.head_dim))
+        scores = tl.dot(queries, tl.trans(keys))
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * unit)
+        weights = tl.exp2(scores * unit - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        weight = weight * decay + tl.sum(weights, 1)
+        values = tl.load(_tile(value, first_key, C.tile_keys, C.head_dim))
+        total = tl.dot(weights.to(values.dtype), values, total * decay[:, None])
+        peak = new_peak
+    result = (total / weight[:, None]).to(queries.dtype)
+    tl.store(_tile(output, first_row, C.tile_rows, C.head_dim), result)
