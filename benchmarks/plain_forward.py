@@ -1,9 +1,10 @@
-"""Textbook flash attention in Triton, for dense calls in whole tiles: the cycle model's yardstick."""
+"""Textbook flash attention in Triton, for dense calls in whole tiles: a yardstick for the model."""
 
 import triton
 import triton.language as tl
 
 from torch_sdpa_rocm.kernels.arguments import Rows, Scoring, Shape, symbol_of
+from torch_sdpa_rocm.kernels.softmax import start_softmax
 
 
 @triton.jit
@@ -28,9 +29,7 @@ def plain_forward(
     first_row = tl.program_id(0) * C.tile_rows
     queries = tl.load(_tile(query, first_row, C.tile_rows, C.head_dim))
     unit = scoring.scale * 1.4426950408889634
-    peak = tl.full([C.tile_rows], float("-inf"), tl.float32)
-    weight = tl.zeros([C.tile_rows], tl.float32)
-    total = tl.zeros([C.tile_rows, C.head_dim], tl.float32)
+    peak, weight, total = start_softmax(C.tile_rows, C.head_dim)
     for first_key in range(0, shape.keys, C.tile_keys):
         keys = tl.load(_tile(key, first_key, C.tile_keys, C.head_dim))
         scores = tl.dot(queries, tl.trans(keys))

@@ -11,6 +11,7 @@ from triton.backends.compiler import GPUTarget
 from support.assembler import assemble
 from support.mock_hip import skip_unless_buildable
 from support.processes import run_command
+from torch_sdpa_rocm._commands.audit import describe
 from torch_sdpa_rocm.generator.compiler import has_inline_assembly
 from torch_sdpa_rocm.generator.kernel import write_kernel
 from torch_sdpa_rocm.generator.spec import KernelSpec
@@ -143,10 +144,24 @@ def test_the_command_is_clean_on_all_three_targets():
     skip_unless_buildable("gfx1250")
     result = run_command("audit", "--dtype", "bf16", "--head-dim", "128", "--json")
     report = json.loads(result.stdout)
-    assert (result.returncode, report["ok"], len(report["kernels"])) == (0, True, 18)
+    assert (result.returncode, report["ok"], len(report["kernels"])) == (0, True, 24)
     for kernel in report["kernels"]:
         is_forward = kernel["name"].startswith(("forward", "decode_bf16"))
         assert bool(kernel["matrix_instructions"] and kernel["cross_lane_steps"]) == is_forward
+
+
+def test_the_command_models_each_kernel_that_multiplies():
+    options = ["audit", "--model", "--arch", "gfx950", "--dtype", "bf16", "--head-dim", "128"]
+    kernels = json.loads(run_command(*options, "--json").stdout)["kernels"]
+    for kernel in kernels:
+        assert kernel["problems"] == []
+        assert (kernel["model"] is not None) == bool(kernel["matrix_instructions"])
+    tuned = kernels[-1]["model"]
+    assert 0 < tuned["matrix_utilisation"] < 1 and sum(
+        tuned["activities"].values()
+    ) == pytest.approx(1)
+    text = describe({"ok": True, "kernels": kernels})
+    assert f"busy in {tuned['matrix_utilisation']:.0%}" in text and "before `" in text
 
 
 @pytest.mark.parametrize("fault", ["inline assembly", "WMMA hazard"])
@@ -169,4 +184,4 @@ def test_the_command_fails_on_a_bundled_kernel_with(tmp_path, fault):
         SDPA_ROCM_BUNDLE_DIR=tmp_path,
     )
     assert result.returncode == 1 and fault in result.stdout
-    assert result.stdout.endswith("Kernels with problems: 1 of 6.\n")
+    assert result.stdout.endswith("Kernels with problems: 1 of 8.\n")

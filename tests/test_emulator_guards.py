@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.assembler import LANES, assemble, run_assembly
+from support.assembler import LANES, WAIT, assemble, run_assembly
 from support.raw_launch import loaded
 
 every_chip = pytest.mark.parametrize("chip", LANES)
@@ -77,6 +77,7 @@ def exchange(chip, *, first="", second=""):
         ds_read_b32 v2, v3
         {second}
         ds_write_b32 v1, v3
+        {WAIT[chip]}
         {STORE}
     """
 
@@ -199,6 +200,7 @@ def test_a_deadlock(wave_order):
 
     waits_for_a_flag = """
         again: s_load_dword s8, s[4:5], 0
+        s_waitcnt 0
         s_cmp_eq_u32 s8, 0
         s_cbranch_scc1 again
     """

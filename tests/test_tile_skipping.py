@@ -3,6 +3,7 @@
 import pytest
 
 from support.checks import random_inputs, with_tensors
+from support.tuning import NEVER, tuned_from
 from torch_sdpa_rocm import attention
 from torch_sdpa_rocm.generator.spec import KernelSpec
 from torch_sdpa_rocm.generator.targets import find_target
@@ -16,7 +17,7 @@ MATRIX_INSTRUCTIONS_PER_TILE = 128
 def executed(queries, keys, **options):
     tiles = choose_tiles(KernelSpec("bf16", 64, 64), find_target("gfx942"))
     assert (tiles.rows, tiles.keys) == (128, 64)
-    with emulate("gfx942") as emulation:
+    with emulate("gfx942") as emulation, tuned_from(NEVER):
         attention(*random_inputs(queries=queries, keys=keys), **with_tensors(options))
     (launch,) = emulation._stream.launches
     assert launch.kernel == "forward_bf16_d64"

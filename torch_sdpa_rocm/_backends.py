@@ -10,6 +10,7 @@ import torch
 
 from ._extension import native
 from .generator.spec import KernelSpec
+from .generator.store import can_be_had
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,13 @@ class Explanation:
         return "\n".join(lines)
 
 
+def _name_of(kernel: str | dict[str, Any] | list[Any]) -> str:
+    if isinstance(kernel, list):
+        architecture, tuned, portable = kernel
+        return _name_of(tuned if can_be_had(architecture, KernelSpec(**tuned)) else portable)
+    return kernel if isinstance(kernel, str) else KernelSpec(**kernel).name
+
+
 def explain(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **arguments: Any
 ) -> Explanation:
@@ -36,7 +44,7 @@ def explain(
         backend, kernels, declined, reasons = torch.ops._sdpa_rocm.explain(
             query, key, value, **arguments
         )
-    names = [k if isinstance(k, str) else KernelSpec(**k).name for k in map(json.loads, kernels)]
+    names = [_name_of(json.loads(kernel)) for kernel in kernels]
     return Explanation(backend, names, dict(zip(declined, reasons, strict=True)))
 
 

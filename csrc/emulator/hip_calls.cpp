@@ -168,7 +168,7 @@ int hipModuleLaunchKernel(ihipModuleSymbol_t* function, unsigned grid_x, unsigne
                             {block_x, block_y, block_z},
                             lds_bytes,
                             stream.order,
-stream.is_timed,
+                            stream.is_timed,
                             check_interrupt};
     const std::string arguments =
         extra ? buffer_arguments(extra) : gather_arguments(program.kernel, dispatch, parameters);

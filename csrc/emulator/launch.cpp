@@ -124,9 +124,7 @@ LaunchRecord run_launch(const Program& program, const Dispatch& dispatch,
   Workgroup workgroup(program, dispatch, global, segment);
   LaunchRecord record{program.name};
   std::optional<model::ComputeUnit> unit;
-  if (dispatch.is_timed) {
-    unit.emplace(program, program.resident_workgroups(dispatch.threads(), dispatch.dynamic_lds_bytes));
-  }
+  if (dispatch.is_timed) unit.emplace(program, dispatch.threads(), dispatch.dynamic_lds_bytes);
   for (uint32_t z = 0; z < dispatch.grid[2]; ++z) {
     for (uint32_t y = 0; y < dispatch.grid[1]; ++y) {
       for (uint32_t x = 0; x < dispatch.grid[0]; ++x) {

@@ -64,7 +64,7 @@ class Workgroup {
   Surroundings shared_;
   std::vector<Wave> waves_;
   std::vector<LoopWatch> watches_;
-  std::vector<Unfinished> unfinished_;  // by wave; empty if missing waits are not looked for
+  std::vector<Unfinished> unfinished_;     // by wave; empty if missing waits are not looked for
   std::vector<Touch> in_lds_, in_memory_;  // by the last instruction
 };
 

@@ -14,6 +14,11 @@ from torch_sdpa_rocm.testing._disassembler import find_disassembler
 from .raw_launch import launch
 
 LANES = {"gfx942": 64, "gfx950": 64, "gfx1250": 32}
+WAIT = {
+    "gfx942": "s_waitcnt 0",
+    "gfx950": "s_waitcnt 0",
+    "gfx1250": "s_wait_kmcnt 0\n s_wait_loadcnt_dscnt 0",
+}
 
 # The body finds the output's address in s[4:5], the input's in s[6:7], and 4 * thread in v1.
 SOURCE = """
@@ -24,6 +29,7 @@ SOURCE = """
 planted:
   {load} s[4:7], s[0:1], 0
   v_lshlrev_b32 v1, 2, v0
+  {wait}
 {body}
   s_endpgm
 
@@ -65,6 +71,7 @@ def assemble(chip, body, registers=64, denormals=3, settings="", hidden=""):
     is_gfx9 = chip != "gfx1250"
     source = SOURCE.format(
         load="s_load_dwordx4" if is_gfx9 else "s_load_b128",
+        wait=WAIT[chip],
         body=body,
         registers=registers,
         denormals=denormals,

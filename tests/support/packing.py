@@ -39,10 +39,12 @@ class Packing:
         return padded.transpose(1, 2)
 
 
-def check_packed(query_lengths, key_lengths, *, dim=64, gaps=(0, 0), **options):
+def check_packed(
+    query_lengths, key_lengths, *, dim=64, dtype=torch.bfloat16, gaps=(0, 0), **options
+):
     rows, keys = Packing(query_lengths, *gaps), Packing(key_lengths, *gaps[::-1])
     sizes = max(query_lengths), max(key_lengths)
-    inputs = random_inputs(len(query_lengths), 4, *sizes, key_heads=2, dim=dim)
+    inputs = random_inputs(len(query_lengths), 4, *sizes, key_heads=2, dim=dim, dtype=dtype)
     options = with_tensors(options)
     padded = dict(zip(NAMES, inputs, strict=True), **options, alignment="bottom_right")
     padded |= {"query_lengths": rows.lengths, "key_lengths": keys.lengths}

@@ -54,7 +54,7 @@ def loaded(chip, image, symbol):
         yield function
 
 
-def launch(
+def _emulation_after(
     chip,
     image,
     symbol,
@@ -66,14 +66,16 @@ def launch(
     block=(64, 1, 1),
     lds_bytes=0,
     wave_order="lockstep",
+    is_timed=False,
 ):
-    """`arguments` is their buffer, or a list with the bytes of each. Returns the kernels that ran."""
+    """`arguments` is their buffer, or a list with the bytes of each."""
     if isinstance(arguments, list):
         forms = (c_char_p * len(arguments))(*arguments), None
     else:
         buffer, size = ctypes.create_string_buffer(bytes(arguments)), c_size_t(len(arguments))
         forms = None, (c_void_p * 5)(1, ctypes.addressof(buffer), 2, ctypes.addressof(size), 3)
     with emulate(chip, wave_order=wave_order) as emulation, loaded(chip, image, symbol) as function:
+        emulation._stream.is_timed = is_timed
         declare(inputs, outputs)
         call(
             "hipModuleLaunchKernel",
@@ -84,4 +86,13 @@ def launch(
             c_void_p(emulation._stream.handle),
             *forms,
         )
-    return emulation.launches
+    return emulation
+
+
+def launch(*arguments, **options):
+    """Returns the kernels that ran."""
+    return _emulation_after(*arguments, **options).launches
+
+
+def timed_launch(*arguments, **options):
+    return _emulation_after(*arguments, is_timed=True, **options)._stream.launches[0].timing

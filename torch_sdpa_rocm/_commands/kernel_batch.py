@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from ..generator.spec import (
@@ -16,13 +17,18 @@ from ..generator.spec import (
     DTYPES,
     FP8_DTYPES,
     LARGEST_HEAD_DIM,
+    ORDERING,
     SCORINGS,
+    TUNED_KINDS,
     KernelSpec,
     asm_helper_specs,
     backward_specs,
     decode_specs,
     hopper_specs,
+    pingpong_specs,
 )
+from ..generator.store import NoCompiler
+from ..generator.targets import AMD_ARCHITECTURES
 
 BAR_WIDTH = 30
 MOST_DEFAULT_JOBS = 8
@@ -113,13 +119,27 @@ def specs_for(architecture: str, arguments: argparse.Namespace) -> list[KernelSp
     # AITER's backward kernels serve only this head dimension.
     dtypes = [spec.dtype for spec in trained if spec.head_dim == spec.value_dim == 128]
     tuned = [spec for forward in trained for spec in hopper_specs(architecture, forward)]
-    return specs + asm_helper_specs(architecture, dtypes) + tuned
+    tuned += [spec for forward in specs for spec in pingpong_specs(architecture, forward)]
+    ordering = [ORDERING] * (architecture in AMD_ARCHITECTURES)
+    return [*specs, *ordering, *asm_helper_specs(architecture, dtypes), *tuned]
 
 
 def _show_progress(done: int, total: int) -> None:
     bar = "#" * (BAR_WIDTH * done // total)
     end = "\r" if sys.stderr.isatty() and done < total else "\n"
     print(f"[{bar:<{BAR_WIDTH}}] {done}/{total} kernels", end=end, file=sys.stderr, flush=True)
+
+
+def _unless_it_yields(
+    work: Callable[[str, KernelSpec], Result], architecture: str, spec: KernelSpec
+) -> Result | None:
+    try:
+        return work(architecture, spec)
+    except NoCompiler as reason:
+        if spec.kind not in TUNED_KINDS:
+            raise
+        print(f"Left out for {architecture}: {reason}", file=sys.stderr)
+        return None
 
 
 def for_each_kernel(
@@ -131,6 +151,8 @@ def for_each_kernel(
     jobs = list(dict.fromkeys(wanted))
     _show_progress(0, len(jobs))
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
-        for done, result in enumerate(pool.map(work, *zip(*jobs, strict=True)), 1):
-            yield result
+        results = pool.map(partial(_unless_it_yields, work), *zip(*jobs, strict=True))
+        for done, result in enumerate(results, 1):
+            if result is not None:
+                yield result
             _show_progress(done, len(jobs))

@@ -1,5 +1,6 @@
 """Compiles a kernel with Triton. No GPU is needed."""
 
+import contextlib
 import math
 import re
 import threading
@@ -21,6 +22,8 @@ from ..kernels.backward_keys import backward_keys
 from ..kernels.backward_query import backward_query, backward_rows
 from ..kernels.decode import decode_join, decode_segment
 from ..kernels.forward import attention_forward
+from ..kernels.ordering import order_by_length
+from . import llvm_hints
 from .kernel import Kernel, source_digest
 from .spec import ELEMENT_BYTES, FP8_DTYPES, PAGE_RUN, TUNED_KINDS, KernelSpec
 from .targets import Target
@@ -29,6 +32,7 @@ from .wmma_spacing import with_wmma_spacing
 
 SOURCES = {
     "forward": attention_forward,
+    "order_by_length": order_by_length,
     "decode": decode_segment,
     "decode_join": decode_join,
     "backward_rows": backward_rows,
@@ -66,12 +70,16 @@ class _UncachedGluonSource(_UncachedSource, GluonASTSource):
 
 
 def source_of(spec: KernelSpec) -> Any:
-    if spec.kind != "backward_hopper":
-        return SOURCES[spec.kind]
-    # Imported late, since Gluon's names change between releases.
-    from ..kernels.hopper.backward import backward_hopper
+    # These are imported late, since Gluon's names change between releases.
+    if spec.kind == "backward_hopper":
+        from ..kernels.hopper.backward import backward_hopper
 
-    return backward_hopper
+        return backward_hopper
+    if spec.kind == "forward_pingpong":
+        from ..kernels.pingpong.forward import forward_pingpong
+
+        return forward_pingpong
+    return SOURCES[spec.kind]
 
 
 def triton_version() -> tuple[int, ...]:
@@ -122,6 +130,8 @@ def constants(spec: KernelSpec, target: Target, tiles: Tiles) -> Constants:
     return Constants(
         name=spec.name,
         kind=spec.kind,
+        chip=target.architecture,
+        waves=tiles.warps,
         head_dim=spec.head_dim,
         value_dim=spec.value_dim,
         scoring=spec.scoring,
@@ -227,7 +237,8 @@ def run_triton(spec: KernelSpec, target: Target, tiles: Tiles) -> CompiledKernel
         gpu = GPUTarget("cuda", int(target.architecture.removeprefix("sm_")), target.wave_size)
         if tiles.waves_per_simd > 2:  # A lane cannot have over 255 anyway.
             options["maxnreg"] = NVIDIA_REGISTERS_PER_LANE // tiles.waves_per_simd // 8 * 8
-    with _compiling:
+    hints = llvm_hints.applied if spec.kind == "forward_pingpong" else contextlib.nullcontext
+    with _compiling, hints():
         source = (_UncachedGluonSource if spec.kind in TUNED_KINDS else _UncachedSource)(
             source_of(spec),
             signature(spec),

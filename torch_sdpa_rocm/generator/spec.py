@@ -15,7 +15,7 @@ LARGEST_HEAD_DIM = 256
 # "backward_deltas" does the part of "backward_query" that the other gradients need.
 BACKWARD = ("backward_query", "backward_deltas", "backward_keys", "backward_key", "backward_value")
 # The first and last Triton that each Gluon kernel builds on. Others get the portable kernels.
-TUNED_KINDS = {"backward_hopper": ((3, 6), (3, 9))}
+TUNED_KINDS = {"backward_hopper": ((3, 6), (3, 9)), "forward_pingpong": ((3, 7), (3, 9))}
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class KernelSpec:
         "aligned": dense rows that are read in 16-byte vectors.
         "strided": anything else.
     kind
-        "forward", or one of `decode_specs`, `backward_specs`, `hopper_specs` or `asm_helper_specs`.
+        "forward", or that of `ORDERING` or of a spec from one of the functions below.
     packed
         The sequences lie end to end, as in `varlen_attention`.
     pages
@@ -64,8 +64,14 @@ class KernelSpec:
         return "asm" in self.kind.split("_")
 
     @property
+    def is_plain_forward(self) -> bool:
+        """Whether tuned kernels are built for it."""
+        plain = KernelSpec(self.dtype, self.head_dim, self.head_dim, packed=self.packed)
+        return self == plain and self.dtype != "fp32" and self.head_dim in (64, 128)
+
+    @property
     def name(self) -> str:
-        if self.kind == "asm_prepare":
+        if self.head_dim == 0:  # It reads only lengths.
             return self.kind
         parts = [self.kind, self.dtype, f"d{self.head_dim}"]
         if self.value_dim != self.head_dim:
@@ -80,6 +86,15 @@ class KernelSpec:
         if self.rows:
             parts.append(f"rows{self.rows}")
         return "_".join(parts)
+
+
+ORDERING = KernelSpec("bf16", 0, 0, kind="order_by_length")
+
+
+def pingpong_specs(architecture: str, forward: KernelSpec) -> list[KernelSpec]:
+    """What a call with many query rows asks for first."""
+    is_built = forward.is_plain_forward and architecture.startswith("gfx")
+    return [replace(forward, kind="forward_pingpong")] * is_built
 
 
 def decode_specs(forward: KernelSpec) -> list[KernelSpec]:
@@ -105,10 +120,9 @@ def backward_specs(forward: KernelSpec) -> list[KernelSpec]:
 
 def hopper_specs(architecture: str, forward: KernelSpec) -> list[KernelSpec]:
     """What `csrc/hip/backends/hopper_backward.cpp` may ask for besides."""
-    plain = KernelSpec(forward.dtype, forward.head_dim, forward.head_dim, packed=forward.packed)
-    is_built = forward == plain and forward.dtype != "fp32" and forward.head_dim in (64, 128)
+    is_built = forward.is_plain_forward and architecture == "sm_90"
     kinds = ("backward_begin", "backward_hopper", "backward_end")
-    return [replace(forward, kind=kind) for kind in kinds if is_built and architecture == "sm_90"]
+    return [replace(forward, kind=kind) for kind in kinds if is_built]
 
 
 def asm_helper_specs(architecture: str, backward_dtypes: Iterable[str] = ()) -> list[KernelSpec]:

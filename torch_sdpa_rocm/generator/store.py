@@ -15,13 +15,17 @@ from .kernel import (
     source_digest,
     write_kernel,
 )
-from .spec import TUNED_KINDS, KernelSpec
+from .spec import ORDERING, TUNED_KINDS, KernelSpec
 from .targets import find_target
 from .tile_table import choose_tiles
 
 
 class NoCompiler(RuntimeError):
     """Triton is missing, or is a release that the kernel is not written for."""
+
+
+# Tuned kernels that the installed Triton failed on.
+_failed: set[tuple[str, KernelSpec]] = set()
 
 
 def bundle_directory() -> Path | None:
@@ -56,7 +60,14 @@ def build_kernel(architecture: str, spec: KernelSpec) -> Kernel:
         raise NoCompiler(f"sdpa_rocm: {reason}.")
     target = find_target(architecture)
     tiles = choose_tiles(spec, target)
-    return to_kernel(run_triton(spec, target, tiles), spec, target, tiles)
+    try:
+        return to_kernel(run_triton(spec, target, tiles), spec, target, tiles)
+    except Exception as error:
+        if spec.kind not in TUNED_KINDS:
+            raise
+        # Gluon is experimental, and vendors' builds of one release differ.
+        _failed.add((architecture, spec))
+        raise NoCompiler(f"sdpa_rocm: this Triton cannot build {spec.name}: {error}") from error
 
 
 def _look_in(directory: Path, architecture: str, spec: KernelSpec) -> Kernel | None:
@@ -69,11 +80,23 @@ def _look_in(directory: Path, architecture: str, spec: KernelSpec) -> Kernel | N
         return None
 
 
+def can_be_had(architecture: str, tuned: KernelSpec) -> bool:
+    """As far as is known without compiling."""
+    if (bundle := bundle_directory()) and _look_in(bundle, architecture, tuned):
+        return True
+    if not has_triton() or (architecture, tuned) in _failed:
+        return False
+
+    from .compiler import why_not_buildable
+
+    return why_not_buildable(tuned) is None
+
+
 def _precompile_command(architecture: str, spec: KernelSpec) -> str:
     bias = "query" if spec.bias_dtype == spec.dtype else spec.bias_dtype
     output = shlex.quote(str(bundle_directory() or "DIR"))
     command = f"python -m torch_sdpa_rocm precompile --arch {architecture} --output {output}"
-    if spec.kind.startswith("asm_"):
+    if spec.kind.startswith("asm_") or spec == ORDERING:
         return command
     extras = {
         "backward": spec.kind.startswith("backward"),

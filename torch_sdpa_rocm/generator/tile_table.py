@@ -4,7 +4,7 @@ import csv
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from .spec import ELEMENT_BYTES, KernelSpec
+from .spec import ELEMENT_BYTES, FP8_DTYPES, KernelSpec
 from .targets import Target
 
 TABLES = Path(__file__).with_name("tiles")
@@ -20,19 +20,49 @@ class Tiles:
     descriptors: int  # 1: the copy engine loads K and V, if their rows are 16-byte aligned
     # 1: a branch masks the edge tiles, and the pipeline of loads fills once. 2: they have a loop
     # of their own. AMD needs 2: with a branch between the products, the weights go through LDS.
+    # For "pingpong", 2 puts all work on memory in the stage that multiplies, and 1 shares it.
     loops: int
 
 
-# These kernels only move memory. `asm_prepare` takes `rows` batch elements at a time.
+@dataclass(frozen=True)
+class Row:
+    """Covers elements of `bytes` and head dimensions up to `width`.
+
+    Only a row whose `extras` is 1 leaves room for a bias, a soft cap, dropout, fp8 or small pages.
+    For decode, `rows` must match too.
+    """
+
+    kernel: str
+    bytes: int
+    width: int
+    extras: int
+    tiles: Tiles
+
+    def covers(self, spec: KernelSpec) -> bool:
+        needs_extras = spec.bias_dtype != "none" or spec.scoring == "softcap" or spec.dropout
+        needs_extras |= spec.pages in FP8_DTYPES or spec.small_pages
+        return (
+            (self.kernel, self.bytes) == (TABLE_KERNELS[spec.kind], ELEMENT_BYTES[spec.dtype])
+            and spec.rows in (0, self.tiles.rows)
+            and self.width >= max(spec.head_dim, spec.value_dim)
+            and self.extras >= needs_extras
+        )
+
+
+# These only move memory. `asm_prepare` and `order_by_length` take `rows` sequences at a time.
 MOVING_TILES = Tiles(rows=64, keys=0, warps=4, stages=1, waves_per_simd=0, descriptors=0, loops=1)
-ASM_HELPER_TILES = replace(MOVING_TILES, rows=256)
-BIAS_TILES = Tiles(rows=32, keys=32, warps=2, stages=1, waves_per_simd=0, descriptors=0, loops=1)
-# `decode_join` takes `rows` columns of `keys` segments at a time.
-JOIN_TILES = replace(BIAS_TILES, keys=64, warps=1)
+FIXED_TILES = {
+    "asm_prepare": replace(MOVING_TILES, rows=256),
+    "asm_finish": replace(MOVING_TILES, rows=256),
+    "order_by_length": replace(MOVING_TILES, warps=1),
+    "backward_bias": replace(MOVING_TILES, rows=32, keys=32, warps=2),
+    "decode_join": replace(MOVING_TILES, rows=32, keys=64, warps=1),  # columns, and segments
+}
 # The value of a table's `kernel` column. In "keys" and "hopper", `rows` counts keys and `keys`
 # counts rows.
 TABLE_KERNELS = {
     "forward": "forward",
+    "forward_pingpong": "pingpong",
     "decode": "decode",
     "backward_query": "query",
     "backward_deltas": "query",
@@ -43,30 +73,23 @@ TABLE_KERNELS = {
 }
 
 
-def choose_tiles(spec: KernelSpec, target: Target) -> Tiles:
-    """A row covers elements of `bytes` and head dimensions up to `width`.
+def table_path(target: Target) -> Path:
+    return TABLES / f"{target.tile_table}.csv"
 
-    Only a row whose `extras` is 1 leaves room for a bias, a soft cap or dropout. For
-    decode, `rows` must match too.
-    """
+
+def read_table(path: Path) -> list[Row]:
+    lines = (line for line in path.read_text(encoding="utf-8").splitlines() if line[:1] != "#")
+    _, *rows = csv.reader(lines, skipinitialspace=True)
+    return [
+        Row(kernel, int(size), int(width), int(extras), Tiles(*map(int, tiles)))
+        for kernel, size, width, extras, *tiles in rows
+    ]
+
+
+def choose_tiles(spec: KernelSpec, target: Target) -> Tiles:
     if spec.kind not in TABLE_KERNELS:
-        fixed = dict.fromkeys(("asm_prepare", "asm_finish"), ASM_HELPER_TILES)
-        return (fixed | {"backward_bias": BIAS_TILES, "decode_join": JOIN_TILES}).get(
-            spec.kind, MOVING_TILES
-        )
-    needs_extras = spec.bias_dtype != "none" or spec.scoring == "softcap" or spec.dropout
-    lines = (TABLES / f"{target.tile_table}.csv").read_text(encoding="utf-8").splitlines()
-    table = csv.DictReader((line for line in lines if line[:1] != "#"), skipinitialspace=True)
-    for text in table:
-        if text.pop("kernel") != TABLE_KERNELS[spec.kind]:
-            continue
-        row = {column: int(number) for column, number in text.items()}
-        element_bytes, width, extras = row.pop("bytes"), row.pop("width"), row.pop("extras")
-        if (
-            element_bytes == ELEMENT_BYTES[spec.dtype]
-            and spec.rows in (0, row["rows"])
-            and width >= max(spec.head_dim, spec.value_dim)
-            and (extras or not needs_extras)
-        ):
-            return Tiles(**row)
+        return FIXED_TILES.get(spec.kind, MOVING_TILES)
+    for row in read_table(table_path(target)):
+        if row.covers(spec):
+            return row.tiles
     raise ValueError(f"the {target.tile_table} tile table has no row for {spec.name}")

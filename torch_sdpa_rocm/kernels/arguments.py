@@ -114,6 +114,8 @@ class Slice(NamedTuple):
     first_batch: Int64
     first_head: Int32
     pairs: Int32
+    heads_per_die: Int32  # neighbours that share K and V; it divides `pairs`
+    order: Words  # the batch elements, longest first; null for their own order
 
 
 class Queue(NamedTuple):
@@ -185,6 +187,8 @@ class Constants:
 
     name: str  # becomes the symbol, so that profilers tell the variants apart
     kind: str
+    chip: str
+    waves: int
     head_dim: int
     value_dim: int
     scoring: str

@@ -9,9 +9,9 @@ from .arguments import Band, PerBatch, Rows, RowValues, Shape, Slice
 from .bounds import Sequence, banded_sequence, load_sequence
 from .tiles import Matrix, matrix_of
 
-# AMD chips deal workgroups in turn to 8 dies, each with its own L2. With 8 heads on the fastest
-# axis, all tiles of a head meet on one die, and any chip has few heads' K and V in cache at once.
-HEADS_IN_FLIGHT = tl.constexpr(8)
+# AMD chips deal workgroups in turn to 8 dies, each with its own L2. With 8 teams of heads on the
+# fastest axis, all tiles of a team meet on one die, and any chip has few heads' K and V in cache.
+DIES = tl.constexpr(8)
 
 
 class Place(NamedTuple):
@@ -33,12 +33,16 @@ class Place(NamedTuple):
 def _locate_tile(
     index: tl.tensor, work: Slice, heads: tl.tensor, tiles: tl.tensor, LAST_FIRST: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    first_pair = index // (tiles * HEADS_IN_FLIGHT) * HEADS_IN_FLIGHT
-    place = index - first_pair * tiles
-    pairs = tl.minimum(HEADS_IN_FLIGHT, work.pairs - first_pair)
-    pair = work.first_head + first_pair + place % pairs
-    tile = tiles - 1 - place // pairs if LAST_FIRST else place // pairs
-    return work.first_batch + pair // heads, pair % heads, tile
+    size = work.heads_per_die
+    first_team = index // (tiles * size * DIES) * DIES
+    place = index - first_team * tiles * size
+    teams = tl.minimum(DIES, work.pairs // size - first_team)
+    turn = place // teams
+    pair = work.first_head + (first_team + place % teams) * size + turn % size
+    batch = work.first_batch + pair // heads
+    is_ordered = work.order.to(tl.int64) != 0
+    batch = tl.where(is_ordered, tl.load(work.order + batch, is_ordered, 0), batch)
+    return batch, pair % heads, tiles - 1 - turn // size if LAST_FIRST else turn // size
 
 
 @triton.jit

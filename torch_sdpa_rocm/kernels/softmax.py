@@ -27,18 +27,52 @@ def start_softmax(TILE_M: tl.constexpr, TILE_DV: tl.constexpr) -> Softmax:
     )
 
 
-@triton.jit
-def _fused_exponents(scores: tl.tensor, row_max: tl.tensor, log2_unit: tl.tensor) -> tl.tensor:
-    """`(scores - row_max) * log2_unit` in one multiply-add per score.
+class Frame(NamedTuple):
+    """How each row's scores become exponents, once it has moved to a new maximum."""
 
-    The rounding error of the shift lands in the exponent, where a huge row would overflow. Such a
-    row is one-hot, so it may use a power of two for its unit, which makes the shift exact.
+    row_max: tl.tensor
+    decay: tl.tensor  # of what it has summed so far
+    unit: tl.tensor  # in base 2
+    shift: tl.tensor
+
+
+@triton.jit
+def frame_at(row_max: tl.tensor, old_max: tl.tensor, unit: tl.tensor, FUSED: tl.constexpr) -> Frame:
+    """A fused frame takes one multiply-add per score, and the shift's rounding error with it.
+
+    That would overflow a huge row. Such a row is one-hot, so it may use a power of two for its
+    unit, which makes the shift exact.
     """
-    unit_bits = log2_unit.to(tl.int32, bitcast=True)
-    power_of_two = (unit_bits & FLOAT32_EXPONENT_BITS).to(tl.float32, bitcast=True)
-    is_huge = tl.abs(row_max) > LARGEST_ROUNDED_SHIFT / log2_unit
-    row_unit = tl.where(is_huge, power_of_two, log2_unit)
-    return tl.fma(scores, row_unit[:, None], -(row_max * row_unit)[:, None])
+    log2_unit = unit * LOG2_E
+    # A row that has seen no key yet would subtract -inf from -inf.
+    finite_max = tl.where(row_max == float("-inf"), 0.0, row_max)
+    decay = tl.exp2((old_max - finite_max) * log2_unit)
+    if FUSED:
+        unit_bits = log2_unit.to(tl.int32, bitcast=True)
+        power_of_two = (unit_bits & FLOAT32_EXPONENT_BITS).to(tl.float32, bitcast=True)
+        is_huge = tl.abs(finite_max) > LARGEST_ROUNDED_SHIFT / log2_unit
+        row_unit = tl.where(is_huge, power_of_two, log2_unit)
+        frame = Frame(row_max, decay, row_unit, -(finite_max * row_unit))
+    else:
+        frame = Frame(row_max, decay, log2_unit, finite_max)
+    return frame
+
+
+@triton.jit
+def lagging_frame(old_max: tl.tensor, scores: tl.tensor, unit: tl.tensor) -> Frame:
+    """A fused frame that moves only once a weight would pass 256, so its decay is mostly 1."""
+    tile_max = tl.max(scores, 1)
+    row_max = tl.where((tile_max - old_max) * (unit * LOG2_E) > 8.0, tile_max, old_max)
+    return frame_at(row_max, old_max, unit, True)
+
+
+@triton.jit
+def weights_in(frame: Frame, scores: tl.tensor, FUSED: tl.constexpr) -> tl.tensor:
+    if FUSED:
+        exponents = tl.fma(scores, frame.unit[:, None], frame.shift[:, None])
+    else:
+        exponents = (scores - frame.shift[:, None]) * frame.unit
+    return tl.exp2(exponents)
 
 
 @triton.jit
@@ -46,18 +80,10 @@ def weigh_scores(
     state: Softmax, scores: tl.tensor, unit: tl.tensor, FUSED: tl.constexpr
 ) -> tuple[Softmax, tl.tensor]:
     """Returns the state, moved to the new maximum, and the tile's unnormalised weights."""
-    log2_unit = unit * LOG2_E
-    row_max = tl.maximum(state.row_max, tl.max(scores, 1))
-    # A row that has seen no key yet would subtract -inf from -inf.
-    finite_max = tl.where(row_max == float("-inf"), 0.0, row_max)
-    if FUSED:
-        exponents = _fused_exponents(scores, finite_max, log2_unit)
-    else:
-        exponents = (scores - finite_max[:, None]) * log2_unit
-    decay = tl.exp2((state.row_max - finite_max) * log2_unit)
-    weighted_values = state.weighted_values * decay[:, None]
-    weights = tl.exp2(exponents)
-    return Softmax(row_max, state.row_sum * decay, weighted_values), weights
+    frame = frame_at(tl.maximum(state.row_max, tl.max(scores, 1)), state.row_max, unit, FUSED)
+    weighted_values = state.weighted_values * frame.decay[:, None]
+    weights = weights_in(frame, scores, FUSED)
+    return Softmax(frame.row_max, state.row_sum * frame.decay, weighted_values), weights
 
 
 @triton.jit

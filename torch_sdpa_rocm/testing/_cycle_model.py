@@ -5,31 +5,39 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from ._emulation import emulate
+from ..generator.kernel import Kernel
+from ..generator.spec import KernelSpec
+from ..generator.tile_table import TABLE_KERNELS
+from ._emulation import Emulation, emulate
 from ._emulator import Timing
+from ._trial_calls import Size, serving, trial_call
 
 SIMDS = 4
 LISTED_STALLS = 3
+# Each workgroup loops over 2048 keys or rows, and there are enough of them to fill a unit.
+FEW_ROWS, FEW_KEYS, ONE_ROW = Size(1, 1024, 2048), Size(1, 2048, 1024), Size(1, 1, 8192)
 
 
-def _cycles_on_chip(timing: Timing, copies: int) -> int:
-    """Each workgroup takes as long as it did on the one unit, and goes to the first free place."""
+def seconds_on_chip(timing: Timing, copies: int, abreast: int = 1) -> float:
+    """For `copies` times the heads that were run, of which the grid interleaves `abreast`.
+
+    Each workgroup takes as long as it did on the one unit, and goes to the first free place.
+    """
     places = [0] * (timing.compute_units * timing.resident_workgroups)
-    for cycles in timing.workgroup_cycles * copies:
+    order = [cycles for cycles in timing.workgroup_cycles for _ in range(abreast)]
+    for cycles in order * (copies // abreast):
         heapq.heapreplace(places, places[0] + cycles)
-    return max(places)
+    return max(places) / (timing.megahertz * 1e6)
 
 
-def _describe(kernel: str, timing: Timing, copies: int) -> dict[str, Any]:
+def describe_timing(timing: Timing) -> dict[str, Any]:
     wave_cycles = sum(timing.activities.values())
 
     def shares(counts: dict[str, int], most: int | None = None) -> dict[str, float]:
         return {name: n / wave_cycles for name, n in Counter(counts).most_common(most) if n}
 
     return {
-        "kernel": kernel,
         "cycles": timing.cycles,
-        "seconds": _cycles_on_chip(timing, copies) / (timing.megahertz * 1e6),
         "matrix_utilisation": timing.matrix_cycles / (SIMDS * timing.cycles),
         "lds_conflict_share": timing.lds_conflict_cycles / max(timing.lds_cycles, 1),
         "activities": shares(timing.activities),
@@ -37,10 +45,20 @@ def _describe(kernel: str, timing: Timing, copies: int) -> dict[str, Any]:
     }
 
 
-def model_call(architecture: str, call: Callable[[], object], copies: int) -> list[dict[str, Any]]:
-    """Describes each launch of `call`. Its `seconds` are for `copies` times as many heads."""
-    with emulate(architecture) as emulation:
-        emulation._stream.is_timed = True
-        call()
-    launches = emulation._stream.launches
-    return [_describe(run.kernel, run.timing, copies) for run in launches if run.timing]
+def time_launches(emulation: Emulation, call: Callable[[], object]) -> dict[str, Timing]:
+    """By kernel."""
+    stream, earlier = emulation._stream, len(emulation.launches)
+    stream.is_timed = True
+    call()
+    stream.is_timed = False
+    return {run.kernel: run.timing for run in stream.launches[earlier:] if run.timing}
+
+
+def time_kernel(kernel: Kernel, spec: KernelSpec) -> tuple[Timing, Any]:
+    """On a dense call, whose results are given too. Raises if the kernel lacks a wait."""
+    size = {"keys": FEW_KEYS, "decode": ONE_ROW}.get(TABLE_KERNELS.get(spec.kind, ""), FEW_ROWS)
+    results: list[Any] = []
+    with serving(kernel), emulate(kernel.architecture, wave_order="to_barrier") as emulation:
+        call = trial_call(spec, size)
+        timings = time_launches(emulation, lambda: results.extend(call()))
+    return timings[kernel.name], results

@@ -67,6 +67,16 @@ def _with_features() -> str | None:
     return _both(dim=64, softcap=5.0, window_left=99, dropout_p=0.2, **options)
 
 
+def _ordered() -> str | None:
+    """Enough tiles for the sequences to be ranked, though few of their rows are live."""
+    lengths = torch.tensor([20, 40, 0, 30, 10])
+    query = torch.randn(5, 16, 1024, 64, dtype=torch.float16)
+    key, value = torch.randn(2, 5, 1, 1024, 64, dtype=torch.float16)
+    results = attention(query, key, value, lengths, query_lengths=lengths)
+    output, logsumexp, *inputs = (tensor[:, :, :50] for tensor in (*results, query, key, value))
+    return inaccuracy((output, logsumexp), *inputs, key_lengths=lengths, query_lengths=lengths)
+
+
 def _deterministic() -> str | None:
     torch.use_deterministic_algorithms(True, warn_only=True)
     return _backward(**CAUSAL)
@@ -125,8 +135,9 @@ _DENSE: dict[str, Any] = {"queries": 256, "keys": 256, "is_padded": False}
 CHECKS = {
     "reference": Check("reference", partial(_both, **CAUSAL)),
     "forward, bf16": Check("generated", partial(_forward, **CAUSAL)),
-    "forward, fp16": Check("generated", partial(_forward, dim=64, dtype=torch.float16)),
+    "forward, fp16": Check("generated", partial(_forward, queries=99, dim=64, dtype=torch.float16)),
     "forward, fp32": Check("generated", partial(_forward, dim=32, dtype=torch.float32)),
+    "longest first": Check("generated", _ordered),
     "backward": Check("generated", partial(_backward, **CAUSAL)),
     "backward, deterministic": Check("generated", _deterministic),
     "bias, soft cap, window, dropout": Check("generated", _with_features),

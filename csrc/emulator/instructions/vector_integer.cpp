@@ -66,8 +66,11 @@ void add_sums(Table& table) {
   table.add("v_add_nc_u64", lanewise([](u64 a, u64 b) { return a + b; }));
   table.add("v_sub_nc_u64", lanewise([](u64 a, u64 b) { return a - b; }));
   table.add("v_add_co_u32", lanewise([](u32 a, u32 b) { return with_carry(u64{a} + b); }));
-  table.add("v_addc_co_u32",
+  table.add("v_addc_co_u32 v_add_co_ci_u32",
             lanewise([](u32 a, u32 b, bool carry) { return with_carry(u64{a} + b + carry); }));
+  table.add("v_sub_co_u32", lanewise([](u32 a, u32 b) { return with_carry(u64{a} - b); }));
+  table.add("v_subb_co_u32",
+            lanewise([](u32 a, u32 b, bool borrow) { return with_carry(u64{a} - b - borrow); }));
   table.add("v_add3_u32", lanewise([](u32 a, u32 b, u32 c) { return a + b + c; }));
   table.add("v_xad_u32", lanewise([](u32 a, u32 b, u32 c) { return (a ^ b) + c; }));
   table.add("v_add_lshl_u32", lanewise([](u32 a, u32 b, u32 n) { return (a + b) << (n & 31); }));

@@ -28,11 +28,13 @@ void for_each_vector_operand(const Instruction& instruction, Visit visit) {
 
 }  // namespace
 
-ComputeUnit::ComputeUnit(const Program& program, int resident_workgroups)
+ComputeUnit::ComputeUnit(const Program& program, uint32_t threads, uint32_t dynamic_lds_bytes)
     : program_(program),
       rates_(rates_of(program.chip)),
+      lds_bytes_(program.kernel.descriptor.lds_bytes + dynamic_lds_bytes),
       memory_(rates_),
-      timing_{rates_.megahertz, program.chip.compute_units, resident_workgroups},
+      timing_{rates_.megahertz, program.chip.compute_units,
+              program.resident_workgroups(threads, dynamic_lds_bytes)},
       stalls_(program.instructions.size()) {
   for (const Instruction& instruction : program.instructions) {
     costs_.push_back(cost_of(instruction, program.chip));
@@ -41,7 +43,9 @@ ComputeUnit::ComputeUnit(const Program& program, int resident_workgroups)
 
 void ComputeUnit::add(Trace trace) {
   while (std::ssize(groups_) == timing_.resident_workgroups) run_slot();
-  Group& group = groups_.emplace_back(timing_.workgroup_cycles.size(), now_);
+  int place = 0;
+  while (std::ranges::count(groups_, place, &Group::place)) ++place;
+  Group& group = groups_.emplace_back(timing_.workgroup_cycles.size(), place, now_);
   timing_.workgroup_cycles.push_back(0);
   group.waves.reserve(trace.size());
   for (std::vector<Step>& steps : trace) {
@@ -159,7 +163,9 @@ void ComputeUnit::issue(Wave& wave, Simd& simd) {
   const int cycles = cost.cycles;
   const bool jumps = !wave.has_ended() && wave.steps[wave.next].instruction != step.instruction + 1;
   // A vector instruction holds its port, but leaves its wave free for the others.
-  wave.ready = now_ + (jumps ? rates_.taken_branch : cost.port == kVectorPort ? rates_.slot : cycles);
+  wave.ready = now_ + (jumps                      ? rates_.taken_branch
+                       : cost.port == kVectorPort ? rates_.slot
+                                                  : cycles);
   wave.has_signalled = false;
   wave.waits += cost.awaits_barrier;
   wave.waits_by_itself |= cost.takes_over_waits;
@@ -184,12 +190,14 @@ void ComputeUnit::issue(Wave& wave, Simd& simd) {
 }
 
 void ComputeUnit::start_access(Wave& wave, const Step& step, Counter counter) {
+  const int segment =
+      (wave.group->place * lds_bytes_ + step.lds_address) / rates_.lds_segment_bytes;
   Service service{now_, now_ + kScalarLatency};
   if (counter == kLds) {
-    service = lds_.serve(step, wave.simd, now_);
+    service = lds_.serve(step, segment, wave.simd, now_);
   } else if (counter != kScalar) {
     service = memory_.serve(step, now_);
-    lds_.absorb(step, now_);
+    lds_.absorb(step, segment, now_);
   }
   timing_.lds_cycles += step.lds_cycles;
   timing_.lds_conflict_cycles += step.lds_conflict_cycles;

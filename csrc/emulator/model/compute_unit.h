@@ -35,14 +35,14 @@ struct Timing {
   Time matrix_cycles = 0;  // summed over the SIMDs
   Time lds_cycles = 0;
   Time lds_conflict_cycles = 0;
-  std::vector<Time> workgroup_cycles;       // in the grid's order
-  std::map<std::string, Time> activities;   // summed over the waves
+  std::vector<Time> workgroup_cycles;        // in the grid's order
+  std::map<std::string, Time> activities;    // summed over the waves
   std::map<std::string, Time> stall_places;  // likewise, by instruction
 };
 
 class ComputeUnit {
  public:
-  ComputeUnit(const Program& program, int resident_workgroups);
+  ComputeUnit(const Program& program, uint32_t threads, uint32_t dynamic_lds_bytes);
 
   // Runs until there is room for this workgroup, and starts it.
   void add(Trace trace);
@@ -70,6 +70,7 @@ class ComputeUnit {
   };
   struct Group {
     size_t number;
+    int place;  // in LDS
     Time start;
     std::vector<Wave> waves;
     std::vector<Time> last_signals;  // by barrier
@@ -90,6 +91,7 @@ class ComputeUnit {
 
   const Program& program_;
   const Rates& rates_;
+  const uint32_t lds_bytes_;  // of a workgroup
   std::vector<Cost> costs_;
   std::list<Group> groups_;
   std::array<Simd, kSimds> simds_;

@@ -10,9 +10,9 @@ bool LdsUnit::has_room(int simd, Time now) {
   return queued.size() < kLdsQueue;
 }
 
-Service LdsUnit::serve(const Step& step, int simd, Time now) {
+Service LdsUnit::serve(const Step& step, int number, int simd, Time now) {
   Pair& pair = pairs_[simd / 2];
-  Segment& segment = segments_[step.lds_segment];
+  Segment& segment = segments_[number];
   // Copies use the idle cycles first, and otherwise take turns with the instructions.
   const Time ready = std::max(now, pair.free);
   segment.copy_cycles -= std::clamp<Time>(ready - segment.free, 0, segment.copy_cycles);
@@ -24,8 +24,8 @@ Service LdsUnit::serve(const Step& step, int simd, Time now) {
   return {start, pair.free + kLdsLatency};
 }
 
-void LdsUnit::absorb(const Step& step, Time now) {
-  Segment& segment = segments_[step.lds_segment];
+void LdsUnit::absorb(const Step& step, int number, Time now) {
+  Segment& segment = segments_[number];
   segment.copy_cycles -= std::clamp<Time>(now - segment.free, 0, segment.copy_cycles);
   segment.free = std::max(segment.free, now);
   segment.copy_cycles += step.lds_cycles;

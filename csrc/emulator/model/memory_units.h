@@ -18,9 +18,9 @@ struct Service {
 class LdsUnit {
  public:
   bool has_room(int simd, Time now);
-  Service serve(const Step& step, int simd, Time now);
+  Service serve(const Step& step, int segment, int simd, Time now);
   // A copy from memory takes its share of the banks' time, but no place in a queue.
-  void absorb(const Step& step, Time now);
+  void absorb(const Step& step, int segment, Time now);
 
  private:
   struct Pair {

@@ -66,7 +66,7 @@ void add_accesses(Step& step, const Instruction& instruction, const Chip& chip, 
   step.memory_sectors = std::ranges::unique(sectors).begin() - sectors.begin();
 
   if (!in_lds.empty() && !is_masked_lds_address(in_lds[0].address)) {
-    step.lds_segment = in_lds[0].address / rates.lds_segment_bytes;
+    step.lds_address = in_lds[0].address;
   }
   if (instruction.counters.raised != kLds) {
     int bytes = 0;

@@ -12,11 +12,11 @@ namespace sdpa_rocm::emulator::model {
 struct Step {
   uint32_t instruction;  // an index into the program
   uint32_t memory_bytes = 0;
+  uint32_t lds_address = 0;  // of the first lane
   uint16_t memory_sectors = 0;
   uint16_t lds_cycles = 0;
   uint16_t lds_conflict_cycles = 0;  // part of those
-  uint8_t lds_segment = 0;
-  uint8_t banks;  // of the vector registers
+  uint8_t banks;                     // of the vector registers
 };
 
 using Trace = std::vector<std::vector<Step>>;  // by wave

@@ -3,6 +3,7 @@
 
 #include "backends.h"
 #include "decode.h"
+#include "generated_schedule.h"
 
 namespace sdpa_rocm {
 
@@ -20,8 +21,12 @@ void run_generated(const Problem& problem, const Results& results) {
   if (const auto decode = schedule_decode(problem)) {
     run_decode(problem, *decode, launch);
   } else {
+    const auto tuned = tuned_forward_spec(problem);
+    auto plan = tuned ? plan_for(*problem.gpu, *tuned) : nullptr;
+    if (!plan) plan = plan_for(*problem.gpu, kernel_spec(problem));
     launch.add_inputs();
-    launch.run_on_tiles(*plan_for(*problem.gpu, kernel_spec(problem)));
+    launch.order_by_length();
+    launch.run_on_tiles(*plan);
   }
 
   if (has_values && !output.is_same(results.output)) results.output.copy_(output);

@@ -82,6 +82,7 @@ void run_generated(const Problem& problem, const Backward& backward, const Gradi
   launch.add_backward(backward, shifts, deltas);
   const Gradients written = launch.add_gradients(gradients);
 
+  launch.order_by_length();
   launch.run_on_tiles(*for_rows);
   if (for_keys) launch.run_on_tiles(*for_keys, /*of_keys=*/true);
   if (for_bias) run_for_bias(problem, *for_bias, gradients.bias, launch);

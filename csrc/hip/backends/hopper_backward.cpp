@@ -15,10 +15,7 @@ constexpr int64_t kSharedBytes = 227 << 10;  // of one multiprocessor
 constexpr int64_t kMostKeysOfAllHeads = int64_t{1} << 36;
 
 bool is_eligible(const Problem& problem, const KernelSpec& spec, const Gradients& gradients) {
-  const bool is_built = problem.gpu->architecture == "sm_90" && spec.dtype != "fp32" &&
-                        (spec.head_dim == 64 || spec.head_dim == 128) &&
-                        spec.value_dim == spec.head_dim && spec.scoring == "folded" &&
-                        spec.bias_dtype == "none" && !spec.dropout;
+  const bool is_built = problem.gpu->architecture == "sm_90" && spec.is_plain();
   const int64_t keys = problem.batch * problem.keys + 128 * problem.sequences();
   return is_built && gradients.query.defined() && gradients.key.defined() &&
          gradients.value.defined() && !at::globalContext().deterministicAlgorithms() &&
@@ -52,7 +49,7 @@ bool try_hopper(const Problem& problem, const Backward& backward, const Gradient
   launch.arguments.queue.taken = launch.pointer("the queue", queue, true);
 
   launch.run_on_tiles(*begin);
-  launch.arguments.work = {0, 0, static_cast<int32_t>(problem.batch * problem.key_heads)};
+  launch.set_slice(0, problem.batch * problem.key_heads, problem.key_heads);
   // As many workgroups as are resident at once.
   launch.run(*for_all, problem.gpu->compute_units * (kSharedBytes / for_all->shape.shared_bytes));
   launch.run_on_tiles(*end);

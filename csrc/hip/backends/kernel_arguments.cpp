@@ -60,6 +60,8 @@ constexpr Field kFields[] = {
     FIELD(work.first_batch),
     FIELD(work.first_head),
     FIELD(work.pairs),
+    FIELD(work.heads_per_die),
+    FIELD(work.order),
     FIELD(queue.taken),
     FIELD(groups.data),
     FIELD(groups.batch),

@@ -52,7 +52,8 @@ struct KernelArguments {
   };
   struct Slice {
     int64_t first_batch;
-    int32_t first_head, pairs;
+    int32_t first_head, pairs, heads_per_die;
+    void* order;
   };
   struct Queue {
     void* taken;

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "aten_dropout.h"
+#include "generated_schedule.h"
 #include "problem/per_batch.h"
 #include "runtime/devices.h"
 
@@ -189,6 +190,19 @@ KernelArguments::PerBatch KernelLaunch::per_batch(const char* name, const at::Te
   return {pointer(name, tensor), static_cast<int32_t>(step_of(tensor)) * words, words};
 }
 
+void KernelLaunch::order_by_length() {
+  const auto spec = ordering_spec(problem_);
+  if (!spec) return;
+  owned_.push_back(at::empty({problem_.batch}, problem_.query.options().dtype(at::kInt)));
+  arguments.work.order = pointer("the order", owned_.back(), true);
+  run(*plan_for(*problem_.gpu, *spec), problem_.batch);
+}
+
+void KernelLaunch::set_slice(int64_t first, int64_t pairs, int64_t heads, int64_t per_die) {
+  arguments.work = {first / heads, static_cast<int32_t>(first % heads), static_cast<int32_t>(pairs),
+                    static_cast<int32_t>(per_die), arguments.work.order};
+}
+
 void KernelLaunch::run(const Plan& plan, int64_t workgroups) {
   if (workgroups * plan.shape.scratch_bytes > scratch_bytes_) {
     scratch_bytes_ = workgroups * plan.shape.scratch_bytes;
@@ -215,16 +229,16 @@ void KernelLaunch::run_on_tiles(const Plan& plan, bool of_keys) {
   // As find_place in kernels/schedule.py counts them.
   const int64_t tiles =
       problem_.packing ? extent / rows + problem_.sequences() : (extent + rows - 1) / rows;
-  run_on_heads(plan, heads, tiles);
+  run_on_heads(plan, heads, tiles, of_keys ? 1 : heads_per_die(problem_));
 }
 
-void KernelLaunch::run_on_heads(const Plan& plan, int64_t heads, int64_t workgroups) {
+void KernelLaunch::run_on_heads(const Plan& plan, int64_t heads, int64_t workgroups,
+                                int64_t per_die) {
   const int64_t pairs = problem_.batch * heads;
   const int64_t pairs_per_launch = std::clamp<int64_t>(kWorkgroupsPerLaunch / workgroups, 1, pairs);
   for (int64_t first = 0; first < pairs; first += pairs_per_launch) {
     const int64_t count = std::min(pairs_per_launch, pairs - first);
-    arguments.work = {first / heads, static_cast<int32_t>(first % heads),
-                      static_cast<int32_t>(count)};
+    set_slice(first, count, heads, std::gcd(per_die, count));
     run(plan, count * workgroups);
   }
 }

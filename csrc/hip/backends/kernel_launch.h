@@ -31,10 +31,15 @@ class KernelLaunch {
   KernelArguments::RowValues row_values(const char* name, const at::Tensor& tensor,
                                         bool is_written = false);
 
+  // Has the later launches take the longest sequences first, where that pays.
+  void order_by_length();
+  // The run of (batch, head) pairs that the next launch covers.
+  void set_slice(int64_t first, int64_t pairs, int64_t heads, int64_t per_die = 1);
+
   void run(const Plan& plan, int64_t workgroups);
 
   // This many workgroups for each head of each batch element, in as many grids as that takes.
-  void run_on_heads(const Plan& plan, int64_t heads, int64_t workgroups);
+  void run_on_heads(const Plan& plan, int64_t heads, int64_t workgroups, int64_t per_die = 1);
   // One workgroup for each tile of rows, or of keys, of each head.
   void run_on_tiles(const Plan& plan, bool of_keys = false);
 

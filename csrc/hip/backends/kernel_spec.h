@@ -29,6 +29,12 @@ struct KernelSpec {
 
   auto operator<=>(const KernelSpec&) const = default;
   std::string json() const;
+
+  // Whether the tuned kernels are built for it.
+  bool is_plain() const {
+    return dtype != "fp32" && (head_dim == 64 || head_dim == 128) && value_dim == head_dim &&
+           scoring == "folded" && bias_dtype == "none" && !dropout;
+  }
 };
 
 KernelSpec kernel_spec(const Problem& problem);

@@ -4,6 +4,7 @@
 
 #include "backends/backends.h"
 #include "backends/decode_schedule.h"
+#include "backends/generated_schedule.h"
 #include "selection.h"
 #include "signatures.h"
 
@@ -28,13 +29,27 @@ void run(const Selection& selection, const Problem& problem, const Results& resu
   }
 }
 
-// In JSON: the spec of a generated kernel, or the name of one of AITER's.
+Strings generated_kernels_of(const Problem& problem) {
+  Strings kernels;
+  if (const auto decode = schedule_decode(problem)) {
+    kernels.push_back(decode->spec.json());
+    if (decode->segments > 1) kernels.push_back(decode->join_spec().json());
+    return kernels;
+  }
+  if (const auto ordering = ordering_spec(problem)) kernels.push_back(ordering->json());
+  const std::string portable = kernel_spec(problem).json();
+  const auto tuned = tuned_forward_spec(problem);
+  kernels.push_back(
+      tuned ? c10::str("[\"", problem.gpu->architecture, "\", ", tuned->json(), ", ", portable, "]")
+            : portable);
+  return kernels;
+}
+
+// In JSON: the spec of a generated kernel; the chip, a tuned spec and the one that stands in for
+// it; or the name of one of AITER's kernels.
 Strings kernels_of(const Selection& selection, const Problem& problem) {
   if (selection.backend == Backend::Generated && problem.has_rows()) {
-    const auto decode = schedule_decode(problem);
-    if (!decode) return {kernel_spec(problem).json()};
-    if (decode->segments == 1) return {decode->spec.json()};
-    return {decode->spec.json(), decode->join_spec().json()};
+    return generated_kernels_of(problem);
   }
   Strings kernels;
   if (const auto& schedule = selection.asm_schedule) {

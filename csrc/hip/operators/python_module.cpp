@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "asm_loader/file_check.h"
+#include "backends/generated_schedule.h"
 #include "backends/plan.h"
 #include "runtime/devices.h"
 #include "runtime/settings.h"
@@ -118,6 +119,7 @@ PYBIND11_MODULE(_C, module) {
     return previous ? std::optional(backend_name(*previous)) : std::nullopt;
   });
 
+  module.def("exchange_fewest_tuned_rows", &exchange_fewest_tuned_rows);
   module.def("set_kernel_source", &set_python_kernel_source);
   define_asm_catalog(module);
   module.def("set_asm_source", &set_python_asm_source);

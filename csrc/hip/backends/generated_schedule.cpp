@@ -1,0 +1,54 @@
+#include "generated_schedule.h"
+
+#include <atomic>
+#include <numeric>
+
+namespace sdpa_rocm {
+namespace {
+
+constexpr int64_t kRowsOfOneTile = 128;
+// With fewer, the portable kernels' tiles are full and the tuned ones' mostly empty.
+std::atomic<int64_t> fewest_tuned_rows = kRowsOfOneTile + 1;
+// With fewer keys a workgroup ends too soon for the last ones to hold the chip up.
+constexpr int64_t kFewestOrderedKeys = 1024;
+// Ranking compares every pair, and a batch this large balances itself.
+constexpr int64_t kLargestOrderedBatch = 1024;
+constexpr int64_t kDies = 8;  // as in kernels/schedule.py
+
+bool is_ragged(const Problem& problem) {
+  return problem.batch > 1 && (problem.key_lengths.defined() || problem.query_lengths.defined() ||
+                               problem.key_starts.defined());
+}
+
+}  // namespace
+
+std::optional<KernelSpec> tuned_forward_spec(const Problem& problem) {
+  if (problem.gpu->vendor != Vendor::Amd || problem.most_queries() < fewest_tuned_rows) return {};
+  KernelSpec spec = kernel_spec(problem);
+  spec.kind = "forward_pingpong";
+  return spec.is_plain() ? std::optional(spec) : std::nullopt;
+}
+
+int64_t exchange_fewest_tuned_rows(int64_t rows) { return fewest_tuned_rows.exchange(rows); }
+
+std::optional<KernelSpec> ordering_spec(const Problem& problem) {
+  const int64_t tiles = problem.batch * problem.heads * (problem.queries / kRowsOfOneTile);
+  // Fewer all start at once, and more even out by themselves.
+  const int64_t units = problem.gpu->compute_units;
+  const bool may_straggle = tiles > 2 * units && tiles <= 32 * units;
+  // Measured, it gains nothing on an H100, whose workgroups are smaller and share a unit.
+  if (problem.gpu->vendor != Vendor::Amd || !is_ragged(problem) || !may_straggle ||
+      problem.batch > kLargestOrderedBatch || problem.keys < kFewestOrderedKeys) {
+    return std::nullopt;
+  }
+  return KernelSpec{.head_dim = 0, .value_dim = 0, .kind = "order_by_length"};
+}
+
+int64_t heads_per_die(const Problem& problem) {
+  // Dies cannot take over each other's work, so each needs an equal part of every length.
+  const int64_t alike = problem.heads * (is_ragged(problem) ? 1 : problem.batch);
+  if (problem.gpu->vendor != Vendor::Amd || alike % kDies != 0) return 1;
+  return std::gcd(problem.heads / problem.key_heads, alike / kDies);
+}
+
+}  // namespace sdpa_rocm

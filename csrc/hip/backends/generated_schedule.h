@@ -1,0 +1,22 @@
+// Which generated kernels a call runs, unless it is one for decode, and how they share the work.
+#pragma once
+
+#include <optional>
+
+#include "kernel_spec.h"
+
+namespace sdpa_rocm {
+
+// The kernel that is tuned for this chip and call. The portable one runs if it cannot be had.
+std::optional<KernelSpec> tuned_forward_spec(const Problem& problem);
+
+// Lets tests run either kernel on calls of every size.
+int64_t exchange_fewest_tuned_rows(int64_t rows);
+
+// The kernel that ranks the sequences by their work, where that is worth a launch.
+std::optional<KernelSpec> ordering_spec(const Problem& problem);
+
+// How many neighbouring query heads, all of one key head, to keep on one of the chip's dies.
+int64_t heads_per_die(const Problem& problem);
+
+}  // namespace sdpa_rocm

@@ -1,0 +1,1 @@
+"""The tuned forward kernel for AMD chips, in Gluon."""
