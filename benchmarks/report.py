@@ -91,7 +91,9 @@ def plot(results: Results, path: Path) -> None:
                 width,
                 label=name,
             )
-            axes.bar_label(bars, [_rate(workload, name) for workload in workloads], fontsize=7)
+            labels = [_rate(workload, name) for workload in workloads]
+            axes.bar_label(bars, labels, fontsize=7, rotation=90, padding=2)
+        axes.margins(y=0.1)
         axes.set_xticks(range(len(workloads)), [workload["name"] for workload in workloads])
         axes.set_ylabel(f"useful {unit}")
     figure.legend(
