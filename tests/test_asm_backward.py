@@ -147,7 +147,8 @@ def test_training_chooses_asm_unasked(asm, options):
 def test_fp16_follows_a_generated_forward(asm):
     check_gradients(*asm.inputs(1, 1, 130, dtype=torch.float16), is_causal=True)
     forward, _, backward, _ = asm.emulation.launches
-    assert forward == "forward_fp16_d128" and backward.startswith("aiter::fmha_bwd_hd128_fp16")
+    assert forward == "forward_pingpong_fp16_d128"
+    assert backward.startswith("aiter::fmha_bwd_hd128_fp16")
 
 
 def fused(*inputs):

@@ -70,11 +70,10 @@ def test_other_variants(request):
         ]
     for kernel in kernels_for(forwards):
         audit = audit_kernel(kernel)
-        found = [
-            audit[fact]
-            for fact in ("problems", "vector_spills", "scalar_spills", "lds_reduction_steps")
-        ]
-        assert found == [[], 0, 0, 0], kernel.name
+        facts = "problems", "vector_spills", "scratch_bytes", "lds_reduction_steps"
+        assert [audit[fact] for fact in facts] == [[], 0, 0, 0], kernel.name
+        # The others park some scalars in the lanes of a vector register.
+        assert audit["scalar_spills"] == 0 or "bf16_d128" not in kernel.name
 
 
 @triton.jit

@@ -25,6 +25,32 @@ DIVISION = """
 """
 
 
+def test_classes_of_floats():
+    numbers = torch.tensor([math.nan, -math.inf, -1, -1e-40, -0.0, 0, 1e-40, 1, math.inf])
+    body = f"""
+        global_load_dword v3, v1, s[6:7]
+        v_lshlrev_b32 v4, v0, 2
+        v_cmp_class_f32 vcc, v3, v4
+        v_cndmask_b32 v2, 0, 1, vcc
+        {STORE}
+    """
+    for shift in (0, 1):
+        found = run_assembly("gfx942", body, data=numbers.roll(shift).repeat(8))
+        assert found[:9].tolist() == [1 - shift] * 9
+
+
+def test_a_signed_field_of_64_bits():
+    body = f"""
+        s_mov_b32 s8, 0x80000000
+        s_mov_b32 s9, 0x7f3
+        s_bfe_i64 s[8:9], s[8:9], 0x8001f
+        v_mov_b32 v2, s8
+        v_add_u32 v2, s9, v2
+        {STORE}
+    """
+    assert run_assembly("gfx942", body)[0] == -25 - 1
+
+
 def test_division_is_ieee_over_the_whole_range():
     special = torch.tensor(
         [0, -0.0, math.inf, math.nan, 1e-45, 1e-39, 3e38, -1, 2.0**-126, 2.0**127]

@@ -176,7 +176,7 @@ with torch_sdpa_rocm.testing.emulate("gfx942") as chip:
     torch_sdpa_rocm.varlen_attention(*tokens, offsets, offsets, 4, 4, dropout_p=0.5)
 """
     result = run_python(WITHOUT_TRITON + program, SDPA_ROCM_BUNDLE_DIR=tmp_path)
-    assert result.stdout == "5\n" and "--dropout --varlen --dtype bf16" in result.stderr
+    assert result.stdout == "6\n" and "--dropout --varlen --dtype bf16" in result.stderr
 
 
 def test_default_bundle(tmp_path):

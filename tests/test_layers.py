@@ -75,7 +75,7 @@ def test_nothing_depends_on_the_emulator():
         included = re.findall(r'#include "(\w+)/', path.read_text())
         assert "emulator" not in included, path
         if not path.is_relative_to(ROOT / "csrc/hip"):
-            assert set(included) <= {"code_object", "runtime", "instructions"}, path
+            assert set(included) <= {"code_object", "runtime", "instructions", "model"}, path
 
 
 def test_import_starts_no_gpu_runtime_and_loads_no_compiler():

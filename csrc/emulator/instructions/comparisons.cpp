@@ -20,6 +20,17 @@ void add_negated(Table& table, const std::string& name) {
             lanewise([](float a, float b) { return !Predicate{}(a, b); }));
 }
 
+// The bits are for two kinds of NaN, then for the kinds of number from -inf up to inf.
+bool is_in_class(float value, u32 classes) {
+  const bool is_quiet = field(std::bit_cast<u32>(value), 22, 1);
+  const int size = std::isinf(value) ? 3 : std::isnormal(value) ? 2 : value != 0;
+  return field(classes,
+               std::isnan(value)     ? is_quiet
+               : std::signbit(value) ? 5 - size
+                                     : 6 + size,
+               1);
+}
+
 template <typename T>
 void add_type(Table& table, const std::string& type) {
   add_predicate<T, std::equal_to<T>>(table, "eq_" + type);
@@ -46,6 +57,7 @@ void add_comparisons(Table& table) {
   add_negated<std::less_equal<float>>(table, "le");
   add_negated<std::greater<float>>(table, "gt");
   add_negated<std::greater_equal<float>>(table, "ge");
+  table.add("v_cmp_class_f32", lanewise([](float a, u32 b) { return is_in_class(a, b); }));
   table.add("v_cmp_u_f32", lanewise([](float a, float b) { return std::isunordered(a, b); }));
   table.add("v_cmp_o_f16",
             lanewise([](Half a, Half b) { return !std::isunordered(float{a}, float{b}); }));

@@ -60,10 +60,12 @@ Flagged<i32> with_overflow(i64 wide) {
   return {static_cast<i32>(wide), wide != static_cast<i32>(wide)};
 }
 
-Flagged<u32> extract_signed(i32 value, u32 where) {
-  const int width = std::min<int>(field(where, 16, 7), 32);
-  if (width == 0) return nonzero(0u);
-  return nonzero<u32>(value >> (where & 31) << (32 - width) >> (32 - width));
+template <typename Signed>
+auto extract_signed(Signed value, u32 where) {
+  constexpr int kBits = 8 * sizeof(Signed);
+  const int width = std::min<int>(field(where, 16, 7), kBits), spare = kBits - width;
+  const Signed bits = width == 0 ? 0 : value >> (where % kBits) << spare >> spare;
+  return nonzero<std::make_unsigned_t<Signed>>(bits);
 }
 
 template <typename T, typename Combine>
@@ -152,6 +154,7 @@ void add_integers(Table& table) {
             }));
   table.add("s_brev_b32", scalar([](u32 a) { return reversed_bits(a); }));
   table.add("s_bfe_i32", scalar([](i32 a, u32 where) { return extract_signed(a, where); }));
+  table.add("s_bfe_i64", scalar([](i64 a, u32 where) { return extract_signed(a, where); }));
   table.add("s_bitset0_b32",
             scalar([](u32 n, Old<u32> old) { return old.value & ~(1u << (n & 31)); }));
   table.add("s_bitset1_b32",
