@@ -143,7 +143,7 @@ def test_training_chooses_asm_unasked(asm, options):
     assert len(backward_launches(asm)) == 1
 
 
-@on(GFX9)
+@on([place for place in GFX9 if "gfx950" in place])  # gfx942's fp16 kernels must be forced.
 def test_fp16_follows_a_generated_forward(asm):
     check_gradients(*asm.inputs(1, 1, 130, dtype=torch.float16), is_causal=True)
     forward, _, backward, _ = asm.emulation.launches

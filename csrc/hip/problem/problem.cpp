@@ -126,6 +126,7 @@ void check_dropout(const Call& call) {
 }  // namespace
 
 Problem validate(const Call& call) {
+  check_query_type(call, nullptr);  // Else an unfit query would be blamed on the key.
   check_same_device("key", call.key, call.query);
   check_same_device("value", call.value, call.query);
   check_same_dtype("key", call.key, call.query);
