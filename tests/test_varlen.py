@@ -7,6 +7,7 @@ from support.checks import (
     assert_same,
 )
 from support.packing import NAMES, check_packed
+from support.tuning import tuned_from
 from torch_sdpa_rocm import varlen_attention
 
 
@@ -44,7 +45,8 @@ def test_bad_offsets_are_clamped_in_gpu_memory_and_refused_on_the_cpu(
     offsets, meant = torch.tensor(offsets), torch.tensor(meant)
     expected = varlen_attention(*inputs, meant, meant, 200, 200)
     if backend.is_gpu_like:
-        assert_same(varlen_attention(*inputs, offsets, offsets, longest, longest), expected)
+        with tuned_from(0):  # A small `longest` would choose a kernel that rounds otherwise.
+            assert_same(varlen_attention(*inputs, offsets, offsets, longest, longest), expected)
     else:
         with pytest.raises(RuntimeError, match=complaint):
             varlen_attention(*inputs, offsets, offsets, longest, longest)
