@@ -24,11 +24,11 @@ from torch_sdpa_rocm.generator.targets import AMD_ARCHITECTURES, find_target
 from torch_sdpa_rocm.generator.tile_table import choose_tiles
 from torch_sdpa_rocm.testing import emulate
 from torch_sdpa_rocm.testing._audit import audit_kernel
+from torch_sdpa_rocm.testing._trial_calls import TORCH_DTYPES
 
 MATRIX_INSTRUCTION = {"gfx942": "v_mfma", "gfx950": "v_mfma", "gfx1250": "v_wmma"}
 LDS_BYTES = {"gfx942": 64 << 10, "gfx950": 160 << 10, "gfx1250": 320 << 10}
 ELF_MACHINE = {"gfx942": 0x4C, "gfx950": 0x4F, "gfx1250": 0x49}
-TORCH_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 HOT = [KernelSpec(dtype, dim, dim) for dtype in ("bf16", "fp16") for dim in (64, 128)]
 # The kernel that needs most of the chip, for each of the other rows of a tile table.

@@ -22,9 +22,9 @@ from torch_sdpa_rocm.generator.tile_table import choose_tiles
 from torch_sdpa_rocm.testing import emulate
 from torch_sdpa_rocm.testing._audit import audit_kernel
 from torch_sdpa_rocm.testing._emulation import WAVE_ORDERS
+from torch_sdpa_rocm.testing._trial_calls import TORCH_DTYPES
 
 TUNED = KernelSpec("bf16", 128, 128, kind="forward_pingpong")
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 pytestmark = pytest.mark.skipif(
     compiler.triton_version() < (3, 7), reason="the kernel needs Triton 3.7"
@@ -45,7 +45,7 @@ def pytest_generate_tests(metafunc):
 def test_variant(chip, spec):
     audit = audit_kernel(store.find_kernel(chip, spec))
     assert (audit["problems"], audit["vector_spills"], audit["scratch_bytes"]) == ([], 0, 0)
-    sizes = {"dim": spec.head_dim, "dtype": DTYPES[spec.dtype]}
+    sizes = {"dim": spec.head_dim, "dtype": TORCH_DTYPES[spec.dtype]}
     for order in WAVE_ORDERS:
         with emulate(chip, wave_order=order) as emulation:
             if spec.packed:
