@@ -90,9 +90,13 @@ def cudnn_graph(
 
     handle = cudnn.create_handle()
     cudnn.set_stream(handle=handle, stream=torch.cuda.current_stream().cuda_stream)
-    types = {torch.bfloat16: cudnn.data_type.BFLOAT16, torch.float32: cudnn.data_type.FLOAT}
+    types = {
+        torch.bfloat16: cudnn.data_type.BFLOAT16,
+        torch.float16: cudnn.data_type.HALF,
+        torch.float32: cudnn.data_type.FLOAT,
+    }
     graph = cudnn.pygraph(
-        io_data_type=types[torch.bfloat16],
+        io_data_type=types[tensors["q"].dtype],
         intermediate_data_type=types[torch.float32],
         compute_data_type=types[torch.float32],
         handle=handle,

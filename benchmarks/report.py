@@ -15,9 +15,18 @@ def _rate(workload: Results, contender: str) -> str:
     return "not run" if rate is None else f"{rate:.3g}"
 
 
+def _best_peer(workload: Results) -> str:
+    peers = [name for name in workload["rates"] if not name.startswith(OURS)]
+    return str(max(peers, key=workload["rates"].get, default=""))
+
+
 def _against_best_peer(workload: Results) -> str:
-    peers = [rate for name, rate in workload["rates"].items() if not name.startswith(OURS)]
-    return f"{workload['rates'][OURS] / max(peers):.2f}" if peers else "no peer"
+    rates, peer = workload["rates"], _best_peer(workload)
+    return f"{rates[OURS] / rates[peer]:.2f}" if peer else "no peer"
+
+
+def _not_run(workload: Results, label: str) -> list[str]:
+    return [f"- {name}, {label}: {why}" for name, why in workload["not_run"].items()]
 
 
 def _lines(results: Results, rows: list[list[str]]) -> list[str]:
@@ -38,6 +47,23 @@ def model_table(results: Results) -> str:
     return "\n".join(_lines(results, rows)) + "\n"
 
 
+def sweep_table(results: Results) -> str:
+    columns = ("TFLOP/s", "best peer", "ratio")
+    names = [f"{name}, {column}" for name in ("Forward", "Backward") for column in columns]
+    rows = [["Workload", *names], ["---"] + ["--:"] * len(names)]
+    notes = []
+    for workload in results["workloads"]:
+        rows.append([workload["name"]])
+        for name, timed in workload["passes"].items():
+            rows[-1] += [
+                _rate(timed, OURS),
+                _rate(timed, _best_peer(timed)),
+                _against_best_peer(timed),
+            ]
+            notes += _not_run(timed, f"{workload['name']} {name}")
+    return "\n".join(_lines(results, rows) + ["", "Not run:", *notes] * bool(notes)) + "\n"
+
+
 def table(results: Results) -> str:
     names = results["contenders"]
     rows = [["Workload", "Unit", *names, "Against the best peer", "Workspace, KiB"]]
@@ -54,9 +80,7 @@ def table(results: Results) -> str:
                 "not measured" if workspace is None else f"{workspace / 1024:.0f}",
             ]
         )
-        notes += [
-            f"- {name}, {workload['name']}: {why}" for name, why in workload["not_run"].items()
-        ]
+        notes += _not_run(workload, workload["name"])
 
     lines = _lines(results, rows)
     if times := results.get("host_microseconds"):

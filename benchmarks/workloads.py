@@ -1,8 +1,17 @@
 """The shapes that are timed, and what counts as useful work in them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
+
+# From a sequence's rank, between 0 and 1, to its share of S.
+LENGTH_SHARES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "even": lambda rank: (1 + 7 * rank) / 8,
+    "long-tail": lambda rank: 64 ** (rank - 1),
+    "one-long": lambda rank: torch.where(rank < 1, 1 / 16, 1.0),
+    "nearly-full": lambda rank: (9 + rank) / 10,
+}
 
 
 @dataclass(frozen=True)
@@ -16,6 +25,9 @@ class Workload:
     padded: bool = False
     causal: bool = False
     decode: bool = False  # one query row
+    dtype: torch.dtype = torch.bfloat16
+    heads_first: bool = False  # stored as BHSD, and not as BSHD
+    lengths: str = "even"  # a key of `LENGTH_SHARES`
 
     @property
     def unit(self) -> str:
@@ -44,7 +56,7 @@ WORKLOADS = (
 
 @dataclass(frozen=True)
 class Inputs:
-    """bf16 `[B, H, S, D]` views of `[B, S, H, D]` memory, and int32 lengths on the same device."""
+    """`[B, H, S, D]` tensors, and int32 lengths on the same device."""
 
     workload: Workload
     query: torch.Tensor
@@ -65,9 +77,9 @@ class Inputs:
         return 4 * shape.heads * shape.head_dim * scores
 
 
-def padded_lengths(batch: int, length: int) -> torch.Tensor:
-    """Evenly spaced from S/8 to S, and shuffled."""
-    return torch.linspace(length / 8, length, batch).round()[torch.randperm(batch)]
+def padded_lengths(workload: Workload) -> torch.Tensor:
+    shares = LENGTH_SHARES[workload.lengths](torch.linspace(0, 1, workload.batch))
+    return (shares * workload.length).round()[torch.randperm(workload.batch)]
 
 
 def make_inputs(workload: Workload, device: torch.device) -> Inputs:
@@ -76,11 +88,12 @@ def make_inputs(workload: Workload, device: torch.device) -> Inputs:
 
     def random(rows: int, heads: int) -> torch.Tensor:
         shape = (workload.batch, rows, heads, workload.head_dim)
-        return torch.randn(shape, dtype=torch.bfloat16, device=device).transpose(1, 2)
+        tensor = torch.randn(shape, dtype=workload.dtype, device=device).transpose(1, 2)
+        return tensor.contiguous() if workload.heads_first else tensor
 
     lengths = torch.full([workload.batch], workload.length)
     if workload.padded:
-        lengths = padded_lengths(workload.batch, workload.length)
+        lengths = padded_lengths(workload)
     lengths = lengths.to(device, torch.int32)
     return Inputs(
         workload,

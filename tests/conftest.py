@@ -11,7 +11,7 @@ from support import aiter
 from support.launch_check import checking_launches
 from support.mock_hip import MockHip, skip_unless_buildable
 from support.native import build_mock_hip
-from support.tuning import tuned_from
+from support.tuning import NEVER, tuned_from
 from torch_sdpa_rocm.generator.targets import AMD_ARCHITECTURES
 from torch_sdpa_rocm.testing import emulate
 from torch_sdpa_rocm.testing._emulation import WAVE_ORDERS
@@ -40,7 +40,7 @@ class Backend:
     device: str
     emulated_chip: str | None = None
     wave_order: str | None = None
-    is_always_tuned: bool = False  # Calls of any length run on the tuned forward kernel.
+    fewest_tuned_rows: int | None = None  # if not the dispatcher's own number
 
     @property
     def is_gpu_like(self):
@@ -51,12 +51,13 @@ BACKENDS = {
     "cpu": Backend("cpu", "cpu"),
     "cpu_reference": Backend("reference", "cpu"),
     **{
-        f"{kind}_{chip}_{order}": Backend("generated", "cpu", chip, order, kind == "tuned")
-        for kind in ("emulated", "tuned")
+        f"{kind}_{chip}_{order}": Backend("generated", "cpu", chip, order, rows)
+        for kind, rows in (("emulated", None), ("tuned", 0))
         for chip in AMD_ARCHITECTURES
         for order in WAVE_ORDERS
     },
-    "gpu_generated": Backend("generated", "cuda"),
+    "gpu_generated": Backend("generated", "cuda", fewest_tuned_rows=NEVER),
+    "gpu_tuned": Backend("generated", "cuda", fewest_tuned_rows=0),
     "gpu_reference": Backend("reference", "cuda"),
 }
 
@@ -80,7 +81,7 @@ def pytest_generate_tests(metafunc):
         choices = [
             pytest.param(name, marks=[pytest.mark.gpu] if backend.device == "cuda" else [])
             for name, backend in BACKENDS.items()
-            if metafunc.config.getoption("full") or not backend.is_always_tuned
+            if metafunc.config.getoption("full") or not name.startswith("tuned")
         ]
         metafunc.parametrize("backend", choices, indirect=True)
 
@@ -118,8 +119,8 @@ def backend(request):
             emulation = stack.enter_context(emulate(chip, wave_order=backend.wave_order))
             is_idle = request.node.get_closest_marker("launches_nothing") is not None
             stack.enter_context(checking_launches(emulation, is_idle))
-        if backend.is_always_tuned:
-            stack.enter_context(tuned_from(0))
+        if backend.fewest_tuned_rows is not None:
+            stack.enter_context(tuned_from(backend.fewest_tuned_rows))
         if backend.name == "reference":
             stack.enter_context(torch_sdpa_rocm.use_backend("reference"))
         stack.enter_context(torch.device(backend.device))

@@ -1,30 +1,34 @@
-"""The one-pass backward kernel for Hopper. The suite's longer calls reach it too."""
+"""The kernels for Hopper. The suite reaches them too, as `gpu_tuned`."""
+
+import json
 
 import pytest
 import torch
 
-from support.checks import check_gradients, deterministic, random_inputs
+from support.checks import check_call, check_gradients, deterministic, random_inputs
 from support.packing import check_packed
-from torch_sdpa_rocm import attention
+from torch_sdpa_rocm import attention, explain
 from torch_sdpa_rocm._extension import native
 from torch_sdpa_rocm.generator import compiler, store
-from torch_sdpa_rocm.generator.spec import KernelSpec, hopper_specs
+from torch_sdpa_rocm.generator.spec import KernelSpec, tuned_backward_specs, tuned_forward_specs
 
-ONE_PASS = ["begin", "hopper", "end"]
-TWO_PASSES = ["query", "keys"]
+FORWARD = {"forward_hopper"}
+ONE_PASS = FORWARD | {"backward_begin", "backward_hopper", "backward_end"}
+TWO_PASSES = {"backward_query", "backward_keys"}
+DIMS = [64, 128, 256]
 
 
 @pytest.fixture
 def loaded():
-    """The kinds of the backward kernels that a test loads."""
+    """The kinds of the kernels that a test loads."""
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("the GPU is no Hopper")
-    kinds = []
+    kinds = set()
 
     def note(architecture, spec):
         kernel = store.kernel_for_dispatcher(architecture, spec)
-        if kernel and kernel.name.startswith("backward"):
-            kinds.append(kernel.name.split("_")[1])
+        if kernel:
+            kinds.add(json.loads(spec)["kind"])
         return kernel
 
     torch.cuda.synchronize()
@@ -37,15 +41,25 @@ def loaded():
     native.clear_plans()
 
 
-@pytest.mark.parametrize(
-    "forward", [KernelSpec("bf16", 128, 128), KernelSpec("fp16", 64, 64, packed=True)], ids=str
-)
-def test_it_builds(forward):
-    for spec in hopper_specs("sm_90", forward):
-        assert store.find_kernel("sm_90", spec).shared_bytes <= 227 << 10
+def pytest_generate_tests(metafunc):
+    if "forward" in metafunc.fixturenames:
+        specs = [KernelSpec("bf16", 128, 128), KernelSpec("fp16", 64, 64, packed=True)]
+        specs += [KernelSpec("bf16", 256, 256)] * metafunc.config.getoption("full")
+        metafunc.parametrize("forward", specs, ids=lambda spec: spec.name)
 
 
-def test_it_yields_to_the_portable_kernels_on_a_newer_triton(monkeypatch, tmp_path):
+def test_they_build(forward):
+    specs = tuned_forward_specs("sm_90", forward) + tuned_backward_specs("sm_90", forward)
+    assert {spec.kind for spec in specs} == ONE_PASS
+    kernels = {spec.kind: store.find_kernel("sm_90", spec) for spec in specs}
+    # The dispatcher tells from this how many workgroups are resident.
+    resident = {
+        kind: (227 << 10) // kernels[kind].shared_bytes for kind in kernels if "hopper" in kind
+    }
+    assert resident == {"forward_hopper": 3 if forward.head_dim == 64 else 1, "backward_hopper": 1}
+
+
+def test_they_yield_to_the_portable_kernels_on_a_newer_triton(monkeypatch, tmp_path):
     monkeypatch.setenv("SDPA_ROCM_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(compiler, "triton_version", lambda: (3, 10))
     spec = '{"dtype": "bf16", "head_dim": 64, "value_dim": 64, "kind": "backward_hopper"}'
@@ -54,18 +68,18 @@ def test_it_yields_to_the_portable_kernels_on_a_newer_triton(monkeypatch, tmp_pa
 
 
 @pytest.mark.gpu
-def test_a_call_without_it_runs_the_portable_kernels(loaded, monkeypatch, tmp_path):
+def test_a_call_without_them_runs_the_portable_kernels(loaded, monkeypatch, tmp_path):
     monkeypatch.setenv("SDPA_ROCM_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("SDPA_ROCM_BUNDLE_DIR", raising=False)
     monkeypatch.setattr(compiler, "triton_version", lambda: (3, 10))
     with pytest.warns(UserWarning, match="portable kernels"):
         check_gradients(*random_inputs(queries=200))
-    assert loaded == TWO_PASSES
+    assert loaded == {"forward"} | TWO_PASSES
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("is_deterministic", [False, True])
-@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("dim", DIMS)
 def test_more_jobs_than_workgroups(loaded, dim, is_deterministic):
     inputs = random_inputs(24, 8, queries=600, keys=700, key_heads=4, dim=dim)
     options = {
@@ -73,9 +87,90 @@ def test_more_jobs_than_workgroups(loaded, dim, is_deterministic):
         "key_lengths": torch.randint(701, (24,)),
         "key_starts": torch.randint(300, (24,)),
     }
+    options |= {"window_left": 400, "is_causal": True, "alignment": "top_left"}
     with deterministic(is_deterministic, warn_only=True):
-        check_gradients(*inputs, **options, window_left=400, is_causal=True, alignment="top_left")
-    assert sorted(loaded) == sorted(TWO_PASSES if is_deterministic else ONE_PASS)
+        check_call(*inputs, **options)
+        check_gradients(*inputs, **options)
+    assert loaded == (FORWARD | TWO_PASSES if is_deterministic else ONE_PASS)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", DIMS)
+def test_heads_that_are_done_are_rounded_while_others_run(loaded, dim):
+    inputs = random_inputs(64, 8, queries=1000, key_heads=4, dim=dim)
+    lengths = torch.randint(1001, (64,))
+    leaves = [tensor.requires_grad_() for tensor in inputs]
+    output, _ = attention(*leaves, key_lengths=lengths, query_lengths=lengths.flip(0))
+    grad = torch.randn_like(output)
+    with deterministic(warn_only=True):
+        expected = torch.autograd.grad(output, leaves, grad, retain_graph=True)
+    for _ in range(10):
+        # The next call is given this memory, so a row that it skips shows.
+        poison = [torch.full_like(leaf, torch.nan) for leaf in leaves]
+        del poison
+        found = torch.autograd.grad(output, leaves, grad, retain_graph=True)
+        for gradient, wanted in zip(found, expected, strict=True):
+            errors = (gradient - wanted).float().norm(dim=-1)
+            assert (errors <= 0.02 * wanted.float().norm(dim=-1) + 0.002 * dim**0.5).all()
+    assert loaded == ONE_PASS | TWO_PASSES
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", DIMS)
+def test_a_job_does_not_reach_the_next(loaded, dim):
+    """A workgroup runs many in one pipeline."""
+    query, key, value = random_inputs(40, 16, queries=300, dim=dim)
+    expected = attention(query, key, value, is_causal=True)
+    for tensor in (query, key, value):
+        tensor[:, ::2] = torch.nan
+    found = attention(query, key, value, is_causal=True)
+    for result, wanted in zip(found, expected, strict=True):
+        assert torch.equal(result[:, 1::2], wanted[:, 1::2])
+    assert loaded == FORWARD
+
+
+@pytest.mark.gpu
+def test_part_tiles_at_both_ends_of_a_mapping(loaded):
+    """Rows lie 4 MiB apart, so a copy that strays by a few leaves the allocation."""
+    torch.cuda.empty_cache()
+    memory = torch.randn(200, 1 << 21, dtype=torch.bfloat16)
+    query, key, value = memory[:, :384].unflatten(1, (3, 1, 1, 128)).permute(1, 2, 3, 0, 4)
+    for length in (200, 3):
+        check_call(query, key, value, key_lengths=[length], query_lengths=[length])
+        check_gradients(query, key, value, key_lengths=[length], query_lengths=[length])
+    assert loaded == ONE_PASS
+
+
+@pytest.mark.gpu
+def test_two_streams_share_the_gpu(loaded):
+    """Some workgroups then start only when others have ended."""
+    leaves = [tensor.requires_grad_() for tensor in random_inputs(8, 16, queries=1024, dim=128)]
+
+    def gradients():
+        return torch.autograd.grad(attention(*leaves)[0], leaves, leaves[2].detach())
+
+    expected, found = gradients(), []
+    torch.cuda.synchronize()
+    for stream in [torch.cuda.Stream(), torch.cuda.Stream()] * 4:
+        with torch.cuda.stream(stream):
+            found.append(gradients())
+    torch.cuda.synchronize()
+    torch.testing.assert_close(found, [expected] * 8, atol=1e-3, rtol=2**-7)
+    assert loaded == ONE_PASS
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rows", "dim", "options", "kernel"),
+    [
+        (129, 256, {}, "forward_hopper_bf16_d256"),
+        (128, 64, {}, "forward_bf16_d64"),
+        (129, 96, {}, "forward_bf16_d96"),
+        (129, 64, {"softcap": 5.0}, "forward_bf16_d64_softcap"),
+    ],
+)
+def test_selection(loaded, rows, dim, options, kernel):
+    assert explain(*random_inputs(queries=rows, dim=dim), **options).kernels == [kernel]
 
 
 @pytest.mark.gpu
@@ -88,13 +183,13 @@ def test_a_fused_projection_and_broadcast_keys(loaded, dtype):
     copies = [t.detach().contiguous().requires_grad_() for t in leaves]
     found, expected = (torch.autograd.grad(attention(*x)[0], x, value) for x in (leaves, copies))
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=2**-7)
-    assert sorted(loaded) == sorted(ONE_PASS)
+    assert loaded == ONE_PASS
 
 
 @pytest.mark.gpu
 def test_a_packed_batch(loaded):
     check_packed([300, 0, 1, 515], [129, 9, 200, 600], dim=128, gaps=(5, 300), is_causal=True)
-    assert sorted(loaded) == sorted(ONE_PASS)
+    assert loaded == ONE_PASS
 
 
 @pytest.mark.gpu
@@ -112,4 +207,4 @@ def test_a_replayed_graph_starts_from_an_empty_accumulator(loaded):
         lengths -= 50
         graph.replay()
         torch.testing.assert_close(found, gradients(), atol=1e-3, rtol=2**-7)
-    assert sorted(loaded) == sorted(ONE_PASS)
+    assert loaded == ONE_PASS

@@ -1,4 +1,4 @@
-"""Moves the line between the portable forward kernel and the tuned one."""
+"""Moves the line between the portable kernels and the tuned ones."""
 
 import contextlib
 

@@ -24,8 +24,8 @@ from ..generator.spec import (
     asm_helper_specs,
     backward_specs,
     decode_specs,
-    hopper_specs,
-    pingpong_specs,
+    tuned_backward_specs,
+    tuned_forward_specs,
 )
 from ..generator.store import NoCompiler
 from ..generator.targets import AMD_ARCHITECTURES
@@ -118,8 +118,8 @@ def specs_for(architecture: str, arguments: argparse.Namespace) -> list[KernelSp
     trained = specs if arguments.backward else []
     # AITER's backward kernels serve only this head dimension.
     dtypes = [spec.dtype for spec in trained if spec.head_dim == spec.value_dim == 128]
-    tuned = [spec for forward in trained for spec in hopper_specs(architecture, forward)]
-    tuned += [spec for forward in specs for spec in pingpong_specs(architecture, forward)]
+    tuned = [spec for forward in trained for spec in tuned_backward_specs(architecture, forward)]
+    tuned += [spec for forward in specs for spec in tuned_forward_specs(architecture, forward)]
     ordering = [ORDERING] * (architecture in AMD_ARCHITECTURES)
     return [*specs, *ordering, *asm_helper_specs(architecture, dtypes), *tuned]
 

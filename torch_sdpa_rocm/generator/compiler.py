@@ -71,6 +71,10 @@ class _UncachedGluonSource(_UncachedSource, GluonASTSource):
 
 def source_of(spec: KernelSpec) -> Any:
     # These are imported late, since Gluon's names change between releases.
+    if spec.kind == "forward_hopper":
+        from ..kernels.hopper.forward import forward_hopper
+
+        return forward_hopper
     if spec.kind == "backward_hopper":
         from ..kernels.hopper.backward import backward_hopper
 

@@ -15,7 +15,11 @@ LARGEST_HEAD_DIM = 256
 # "backward_deltas" does the part of "backward_query" that the other gradients need.
 BACKWARD = ("backward_query", "backward_deltas", "backward_keys", "backward_key", "backward_value")
 # The first and last Triton that each Gluon kernel builds on. Others get the portable kernels.
-TUNED_KINDS = {"backward_hopper": ((3, 6), (3, 9)), "forward_pingpong": ((3, 7), (3, 9))}
+TUNED_KINDS = {
+    "forward_hopper": ((3, 6), (3, 9)),
+    "backward_hopper": ((3, 6), (3, 9)),
+    "forward_pingpong": ((3, 7), (3, 9)),
+}
 
 
 @dataclass(frozen=True)
@@ -65,9 +69,9 @@ class KernelSpec:
 
     @property
     def is_plain_forward(self) -> bool:
-        """Whether tuned kernels are built for it."""
+        """Whether Hopper's tuned kernels are built for it. AMD's stops at D 128."""
         plain = KernelSpec(self.dtype, self.head_dim, self.head_dim, packed=self.packed)
-        return self == plain and self.dtype != "fp32" and self.head_dim in (64, 128)
+        return self == plain and self.dtype != "fp32" and self.head_dim in (64, 128, 256)
 
     @property
     def name(self) -> str:
@@ -91,10 +95,12 @@ class KernelSpec:
 ORDERING = KernelSpec("bf16", 0, 0, kind="order_by_length")
 
 
-def pingpong_specs(architecture: str, forward: KernelSpec) -> list[KernelSpec]:
+def tuned_forward_specs(architecture: str, forward: KernelSpec) -> list[KernelSpec]:
     """What a call with many query rows asks for first."""
-    is_built = forward.is_plain_forward and architecture.startswith("gfx")
-    return [replace(forward, kind="forward_pingpong")] * is_built
+    if architecture == "sm_90":
+        return [replace(forward, kind="forward_hopper")] * forward.is_plain_forward
+    is_built = forward.is_plain_forward and forward.head_dim <= 128
+    return [replace(forward, kind="forward_pingpong")] * (is_built and architecture[:3] == "gfx")
 
 
 def decode_specs(forward: KernelSpec) -> list[KernelSpec]:
@@ -118,7 +124,7 @@ def backward_specs(forward: KernelSpec) -> list[KernelSpec]:
     return [*(replace(forward, kind=kind) for kind in kinds), rows]
 
 
-def hopper_specs(architecture: str, forward: KernelSpec) -> list[KernelSpec]:
+def tuned_backward_specs(architecture: str, forward: KernelSpec) -> list[KernelSpec]:
     """What `csrc/hip/backends/hopper_backward.cpp` may ask for besides."""
     is_built = forward.is_plain_forward and architecture == "sm_90"
     kinds = ("backward_begin", "backward_hopper", "backward_end")

@@ -55,6 +55,7 @@ FIXED_TILES = {
     "asm_prepare": replace(MOVING_TILES, rows=256),
     "asm_finish": replace(MOVING_TILES, rows=256),
     "order_by_length": replace(MOVING_TILES, warps=1),
+    "backward_end": replace(MOVING_TILES, waves_per_simd=8),  # All its workgroups run at once.
     "backward_bias": replace(MOVING_TILES, rows=32, keys=32, warps=2),
     "decode_join": replace(MOVING_TILES, rows=32, keys=64, warps=1),  # columns, and segments
 }
@@ -63,6 +64,7 @@ FIXED_TILES = {
 TABLE_KERNELS = {
     "forward": "forward",
     "forward_pingpong": "pingpong",
+    "forward_hopper": "queued",
     "decode": "decode",
     "backward_query": "query",
     "backward_deltas": "query",

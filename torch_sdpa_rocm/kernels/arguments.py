@@ -122,6 +122,14 @@ class Queue(NamedTuple):
     taken: Words  # how many jobs have been handed out
 
 
+class Tally(NamedTuple):
+    """How far a backward pass with a queue has come."""
+
+    jobs: Words  # `[B, Hq]`: those that are done, for each key head
+    rows: Words  # for each workgroup: the first of its tiles of dQ that it did not round
+    workgroups: Int32
+
+
 class Groups(NamedTuple):
     """The `[3, 4, batch + 1]` numbers that AITER's grouped kernels read.
 
@@ -211,6 +219,10 @@ class Constants:
     @property
     def as_packed(self) -> "Constants":
         return replace(self, packed=True)
+
+    @property
+    def transposed(self) -> "Constants":
+        return replace(self, tile_rows=self.tile_keys, tile_keys=self.tile_rows)
 
 
 def symbol_of(specialization: Any) -> str:

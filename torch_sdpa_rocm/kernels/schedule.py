@@ -12,6 +12,8 @@ from .tiles import Matrix, matrix_of
 # AMD chips deal workgroups in turn to 8 dies, each with its own L2. With 8 teams of heads on the
 # fastest axis, all tiles of a team meet on one die, and any chip has few heads' K and V in cache.
 DIES = tl.constexpr(8)
+# Hopper's backward keeps dQ in cache too, in fp32.
+ADDING_TEAMS = tl.constexpr(4)
 
 
 class Place(NamedTuple):
@@ -29,14 +31,31 @@ class Place(NamedTuple):
     keys: tl.tensor
 
 
+class Batch(NamedTuple):
+    """All that places a tile, for a kernel whose workgroups each visit many."""
+
+    key_lengths: PerBatch
+    query_lengths: PerBatch
+    key_starts: PerBatch
+    diagonal_offsets: PerBatch
+    band: Band
+    shape: Shape
+    work: Slice
+
+
 @triton.jit
 def _locate_tile(
-    index: tl.tensor, work: Slice, heads: tl.tensor, tiles: tl.tensor, LAST_FIRST: tl.constexpr
+    index: tl.tensor,
+    work: Slice,
+    heads: tl.tensor,
+    tiles: tl.tensor,
+    LAST_FIRST: tl.constexpr,
+    TEAMS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     size = work.heads_per_die
-    first_team = index // (tiles * size * DIES) * DIES
+    first_team = index // (tiles * size * TEAMS) * TEAMS
     place = index - first_team * tiles * size
-    teams = tl.minimum(DIES, work.pairs // size - first_team)
+    teams = tl.minimum(TEAMS, work.pairs // size - first_team)
     turn = place // teams
     pair = work.first_head + (first_team + place % teams) * size + turn % size
     batch = work.first_batch + pair // heads
@@ -85,7 +104,9 @@ def place_of(
     """
     heads = shape.heads // shape.heads_per_key_head if OF_KEYS else shape.heads
     tiles = tiles_per_head(shape, OF_KEYS, C)
-    batch, head, tile = _locate_tile(index, work, heads, tiles, not OF_KEYS)
+    ADDS: tl.constexpr = C.kind == "backward_hopper" or C.kind == "backward_end"
+    TEAMS: tl.constexpr = ADDING_TEAMS if ADDS else DIES
+    batch, head, tile = _locate_tile(index, work, heads, tiles, not OF_KEYS, TEAMS)
     zero = head * 0
     if C.packed:
         offsets = key_lengths.data if OF_KEYS else query_lengths.data
@@ -110,6 +131,24 @@ def place_of(
         first = tile * C.tile_rows
         place = Place(batch, batch, head, first, sequence, zero, shape.queries, zero, shape.keys)
     return place
+
+
+@triton.jit
+def place_in(
+    index: tl.tensor, batch: Batch, work: Slice, OF_KEYS: tl.constexpr, C: tl.constexpr
+) -> Place:
+    return place_of(
+        index,
+        batch.key_lengths,
+        batch.query_lengths,
+        batch.key_starts,
+        batch.diagonal_offsets,
+        batch.band,
+        batch.shape,
+        work,
+        OF_KEYS,
+        C,
+    )
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 // The generated forward kernels' arguments.
 #include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
 
 #include "backends.h"
 #include "decode.h"
@@ -23,10 +24,17 @@ void run_generated(const Problem& problem, const Results& results) {
   } else {
     const auto tuned = tuned_forward_spec(problem);
     auto plan = tuned ? plan_for(*problem.gpu, *tuned) : nullptr;
+    const bool is_queued = plan && tuned->kind == "forward_hopper";
     if (!plan) plan = plan_for(*problem.gpu, kernel_spec(problem));
     launch.add_inputs();
     launch.order_by_length();
-    launch.run_on_tiles(*plan);
+    if (is_queued) {
+      const at::Tensor queue = at::zeros({1}, problem.query.options().dtype(at::kInt));
+      launch.arguments.queue.taken = launch.pointer("the queue", queue, true);
+      launch.run_from_queue(*plan);
+    } else {
+      launch.run_on_tiles(*plan);
+    }
   }
 
   if (has_values && !output.is_same(results.output)) results.output.copy_(output);

@@ -9,10 +9,13 @@ namespace {
 constexpr int64_t kRowsOfOneTile = 128;
 // With fewer, the portable kernels' tiles are full and the tuned ones' mostly empty.
 std::atomic<int64_t> fewest_tuned_rows = kRowsOfOneTile + 1;
+constexpr int64_t kWidestPingpong = 128;
 // With fewer keys a workgroup ends too soon for the last ones to hold the chip up.
 constexpr int64_t kFewestOrderedKeys = 1024;
 // Ranking compares every pair, and a batch this large balances itself.
 constexpr int64_t kLargestOrderedBatch = 1024;
+// A queue counts in 32 bits, and a tile has at least 64 rows.
+constexpr int64_t kMostQueuedRows = int64_t{1} << 33;
 constexpr int64_t kDies = 8;  // as in kernels/schedule.py
 
 bool is_ragged(const Problem& problem) {
@@ -22,10 +25,20 @@ bool is_ragged(const Problem& problem) {
 
 }  // namespace
 
+bool suits_hopper(const Problem& problem) {
+  const int64_t rows = problem.batch * std::max(problem.queries, problem.keys) +
+                       kRowsOfOneTile * problem.sequences();
+  return problem.gpu->architecture == "sm_90" && problem.most_queries() >= fewest_tuned_rows &&
+         problem.heads < kMostQueuedRows / rows;
+}
+
 std::optional<KernelSpec> tuned_forward_spec(const Problem& problem) {
-  if (problem.gpu->vendor != Vendor::Amd || problem.most_queries() < fewest_tuned_rows) return {};
+  const bool suits_pingpong = problem.gpu->vendor == Vendor::Amd &&
+                              problem.most_queries() >= fewest_tuned_rows &&
+                              problem.head_dim <= kWidestPingpong;
+  if (!suits_pingpong && !suits_hopper(problem)) return {};
   KernelSpec spec = kernel_spec(problem);
-  spec.kind = "forward_pingpong";
+  spec.kind = suits_pingpong ? "forward_pingpong" : "forward_hopper";
   return spec.is_plain() ? std::optional(spec) : std::nullopt;
 }
 
@@ -36,7 +49,7 @@ std::optional<KernelSpec> ordering_spec(const Problem& problem) {
   // Fewer all start at once, and more even out by themselves.
   const int64_t units = problem.gpu->compute_units;
   const bool may_straggle = tiles > 2 * units && tiles <= 32 * units;
-  // Measured, it gains nothing on an H100, whose workgroups are smaller and share a unit.
+  // Measured, it gains nothing on an H100.
   if (problem.gpu->vendor != Vendor::Amd || !is_ragged(problem) || !may_straggle ||
       problem.batch > kLargestOrderedBatch || problem.keys < kFewestOrderedKeys) {
     return std::nullopt;

@@ -7,6 +7,9 @@
 
 namespace sdpa_rocm {
 
+// Whether the GPU is one, and the call is of a size for the kernels that are tuned for it.
+bool suits_hopper(const Problem& problem);
+
 // The kernel that is tuned for this chip and call. The portable one runs if it cannot be had.
 std::optional<KernelSpec> tuned_forward_spec(const Problem& problem);
 

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 
 #include "backends.h"
+#include "generated_schedule.h"
 #include "kernel_launch.h"
 
 namespace sdpa_rocm {
@@ -10,17 +11,14 @@ namespace {
 
 // Up to here a call is cheap either way, and the portable kernels' deltas are exact.
 constexpr int64_t kLongestShortSequence = 128;
-constexpr int64_t kSharedBytes = 227 << 10;  // of one multiprocessor
-// The queue counts in 32 bits, and a tile has at least 64 keys.
-constexpr int64_t kMostKeysOfAllHeads = int64_t{1} << 36;
+constexpr int64_t kQueueWords = 32;  // a cache line to itself
+constexpr int64_t kEndingsPerWorkgroup = 8;
 
 bool is_eligible(const Problem& problem, const KernelSpec& spec, const Gradients& gradients) {
-  const bool is_built = problem.gpu->architecture == "sm_90" && spec.is_plain();
-  const int64_t keys = problem.batch * problem.keys + 128 * problem.sequences();
-  return is_built && gradients.query.defined() && gradients.key.defined() &&
-         gradients.value.defined() && !at::globalContext().deterministicAlgorithms() &&
-         std::min(problem.most_queries(), problem.most_keys()) > kLongestShortSequence &&
-         problem.key_heads * keys < kMostKeysOfAllHeads;
+  return suits_hopper(problem) && spec.is_plain() && gradients.query.defined() &&
+         gradients.key.defined() && gradients.value.defined() &&
+         !at::globalContext().deterministicAlgorithms() &&
+         std::min(problem.most_queries(), problem.most_keys()) > kLongestShortSequence;
 }
 
 }  // namespace
@@ -40,19 +38,23 @@ bool try_hopper(const Problem& problem, const Backward& backward, const Gradient
   const at::Tensor shifts = at::empty(backward.saved.logsumexp.sizes(), options);
   const at::Tensor deltas = at::empty(shifts.sizes(), options);
   const at::Tensor accumulator = at::empty(problem.query.sizes(), options);
-  const at::Tensor queue = at::empty({1}, options.dtype(at::kInt));
   KernelLaunch launch(problem);
+  const int64_t workgroups = launch.workgroups_for_queue(*for_all, /*of_keys=*/true);
+  const at::Tensor counters = at::empty({kQueueWords + workgroups + problem.batch * problem.heads},
+                                        options.dtype(at::kInt));
   launch.add_inputs();
   launch.add_backward(backward, shifts, deltas);
   const Gradients written = launch.add_gradients(gradients);
   launch.arguments.accumulator = launch.rows("the accumulator", accumulator, true);
-  launch.arguments.queue.taken = launch.pointer("the queue", queue, true);
+  auto* const words = static_cast<int32_t*>(launch.pointer("the counters", counters, true));
+  launch.arguments.queue = {words};
+  launch.arguments.tally = {.jobs = words + kQueueWords + workgroups,
+                            .rows = words + kQueueWords,
+                            .workgroups = static_cast<int32_t>(workgroups)};
 
   launch.run_on_tiles(*begin);
-  launch.set_slice(0, problem.batch * problem.key_heads, problem.key_heads);
-  // As many workgroups as are resident at once.
-  launch.run(*for_all, problem.gpu->compute_units * (kSharedBytes / for_all->shape.shared_bytes));
-  launch.run_on_tiles(*end);
+  launch.run_from_queue(*for_all, /*of_keys=*/true);
+  launch.run(*end, kEndingsPerWorkgroup * workgroups);
   copy_wanted(written, gradients);
   return true;
 }

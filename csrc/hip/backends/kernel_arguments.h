@@ -58,6 +58,10 @@ struct KernelArguments {
   struct Queue {
     void* taken;
   };
+  struct Tally {
+    void *jobs, *rows;
+    int32_t workgroups;
+  };
   struct Groups {
     void* data;
     int32_t batch, query_rows, key_rows;
@@ -103,6 +107,7 @@ struct KernelArguments {
   Shape shape;
   Slice work;
   Queue queue;
+  Tally tally;
   Groups groups;
   Packing packing;
   RowValues written;

@@ -17,6 +17,8 @@ namespace {
 // Keeps offsets within a tile below 2 GiB. kernels/tiles.py promises the compiler the same number.
 constexpr int64_t kLargestRowStride = 1 << 21;
 
+constexpr int64_t kHopperSharedBytes = 227 << 10;  // of one multiprocessor
+
 // A kernel is compiled for the alignment that dense rows of its width have.
 bool is_aligned(const at::Tensor& tensor) {
   return has_aligned_rows(tensor, std::gcd(kVectorBytes, tensor.size(3) * tensor.element_size()));
@@ -222,14 +224,27 @@ void KernelLaunch::run(const Plan& plan, int64_t workgroups) {
                         .tensors = tensors_});
 }
 
-void KernelLaunch::run_on_tiles(const Plan& plan, bool of_keys) {
+int64_t KernelLaunch::tiles_per_head(const Plan& plan, bool of_keys) const {
   const int64_t extent = of_keys ? problem_.keys : problem_.queries;
-  const int64_t heads = of_keys ? problem_.key_heads : problem_.heads;
   const int64_t rows = plan.shape.tile_rows;
-  // As find_place in kernels/schedule.py counts them.
-  const int64_t tiles =
-      problem_.packing ? extent / rows + problem_.sequences() : (extent + rows - 1) / rows;
-  run_on_heads(plan, heads, tiles, of_keys ? 1 : heads_per_die(problem_));
+  return problem_.packing ? extent / rows + problem_.sequences() : (extent + rows - 1) / rows;
+}
+
+void KernelLaunch::run_on_tiles(const Plan& plan, bool of_keys) {
+  const int64_t heads = of_keys ? problem_.key_heads : problem_.heads;
+  run_on_heads(plan, heads, tiles_per_head(plan, of_keys), of_keys ? 1 : heads_per_die(problem_));
+}
+
+int64_t KernelLaunch::workgroups_for_queue(const Plan& plan, bool of_keys) const {
+  const int64_t pairs = problem_.batch * (of_keys ? problem_.key_heads : problem_.heads);
+  const int64_t per_unit = kHopperSharedBytes / plan.shape.shared_bytes;
+  return std::min(problem_.gpu->compute_units * per_unit, pairs * tiles_per_head(plan, of_keys));
+}
+
+void KernelLaunch::run_from_queue(const Plan& plan, bool of_keys) {
+  const int64_t heads = of_keys ? problem_.key_heads : problem_.heads;
+  set_slice(0, problem_.batch * heads, heads);
+  run(plan, workgroups_for_queue(plan, of_keys));
 }
 
 void KernelLaunch::run_on_heads(const Plan& plan, int64_t heads, int64_t workgroups,

@@ -42,10 +42,16 @@ class KernelLaunch {
   void run_on_heads(const Plan& plan, int64_t heads, int64_t workgroups, int64_t per_die = 1);
   // One workgroup for each tile of rows, or of keys, of each head.
   void run_on_tiles(const Plan& plan, bool of_keys = false);
+  // As many as are resident at once, or as there are tiles.
+  int64_t workgroups_for_queue(const Plan& plan, bool of_keys = false) const;
+  // Those take the tiles from `arguments.queue`.
+  void run_from_queue(const Plan& plan, bool of_keys = false);
 
   KernelArguments arguments{};
 
  private:
+  // As kernels/schedule.py counts them.
+  int64_t tiles_per_head(const Plan& plan, bool of_keys) const;
   void add_scoring();
   void add_paging(const Paging& paging);
   KernelArguments::Cache readable_cache(const char* name, const at::Tensor& tensor);

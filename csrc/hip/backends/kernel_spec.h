@@ -30,10 +30,10 @@ struct KernelSpec {
   auto operator<=>(const KernelSpec&) const = default;
   std::string json() const;
 
-  // Whether the tuned kernels are built for it.
+  // Whether tuned kernels are built for it, on some chip.
   bool is_plain() const {
-    return dtype != "fp32" && (head_dim == 64 || head_dim == 128) && value_dim == head_dim &&
-           scoring == "folded" && bias_dtype == "none" && !dropout;
+    return dtype != "fp32" && (head_dim == 64 || head_dim == 128 || head_dim == 256) &&
+           value_dim == head_dim && scoring == "folded" && bias_dtype == "none" && !dropout;
   }
 };
 

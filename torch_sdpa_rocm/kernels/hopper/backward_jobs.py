@@ -1,24 +1,19 @@
-"""What the two sides of the backward kernel agree on: the jobs, their steps and the buffers."""
+"""What the warps of the backward kernel agree on: a job's steps, and the buffers."""
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ..bounds import KeySpan, Sequence
-from ..schedule import Place
-from .channel import Mailbox, Ring, open_mailbox, open_ring
-from .copy_engine import corner
+from ..arguments import Rows
+from ..schedule import query_rows
+from ..tiles import Matrix
+from .channel import Mailbox, Ring, along_lanes, open_mailbox, open_ring
+from .copy_engine import allocate_tiles, swizzled
+from .jobs import Job
 
-JOBS_AHEAD = gl.constexpr(4)
-
-
-class Job(NamedTuple):
-    """A tile of keys, and the rows that see it."""
-
-    place: Place
-    span: KeySpan
+GROUP_KEYS = gl.constexpr(64)
 
 
 class Step(NamedTuple):
@@ -28,57 +23,64 @@ class Step(NamedTuple):
     row: gl.tensor
 
 
+class Outlet(NamedTuple):
+    """Takes a group's share of each step's dQ, then its dV, then its dK."""
+
+    ring: Ring
+    tiles: gl.shared_memory_descriptor
+
+
 class Buffers(NamedTuple):
     jobs: Mailbox
-    job_ring: Ring
+    key_ring: Ring
     key_tiles: gl.shared_memory_descriptor
+    value_ring: Ring  # It comes free before the keys' does.
     value_tiles: gl.shared_memory_descriptor
     step_ring: Ring
     query_tiles: gl.shared_memory_descriptor
     grad_tiles: gl.shared_memory_descriptor
-    shifts: gl.shared_memory_descriptor
+    shifts: gl.shared_memory_descriptor  # negated
     deltas: gl.shared_memory_descriptor
+    score_grad_tiles: gl.shared_memory_descriptor  # of the even steps, and of the odd ones
+    step_done: gl.shared_memory_descriptor  # a barrier between the groups
+    is_loading: gl.shared_memory_descriptor  # 0 once the last job's tiles are on their way
 
 
 @gluon.jit
-def _tiles_for(source: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
-    shape: gl.constexpr = [COUNT, 1, 1, 1, source.block_shape[3], source.block_shape[4]]
-    return gl.allocate_shared_memory(source.dtype, shape, source.layout)
-
-
-@gluon.jit
-def open_buffers(
-    queries: tma.tensor_descriptor, keys: tma.tensor_descriptor, C: gl.constexpr
-) -> Buffers:
+def open_buffers(DTYPE: gl.constexpr, C: gl.constexpr) -> Buffers:
+    GROUPS: gl.constexpr = C.tile_rows // GROUP_KEYS
+    KEY_SLOTS: gl.constexpr = 2 if C.head_dim == 64 else 1
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    one_word: gl.constexpr = along_lanes(gl.num_warps())
+    step_done = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    mbarrier.init(step_done, count=GROUPS)
     return Buffers(
-        open_mailbox(JOBS_AHEAD),
-        open_ring(1),
-        _tiles_for(keys, 1),
-        _tiles_for(keys, 1),
-        open_ring(C.stages),
-        _tiles_for(queries, C.stages),
-        _tiles_for(queries, C.stages),
+        open_mailbox(GROUPS + 2),
+        open_ring(KEY_SLOTS, GROUPS),
+        allocate_tiles(KEY_SLOTS, C.tile_rows, C.head_dim, DTYPE),
+        open_ring(KEY_SLOTS, GROUPS),
+        allocate_tiles(KEY_SLOTS, C.tile_rows, C.head_dim, DTYPE),
+        open_ring(C.stages, GROUPS),
+        allocate_tiles(C.stages, C.tile_keys, C.head_dim, DTYPE),
+        allocate_tiles(C.stages, C.tile_keys, C.head_dim, DTYPE),
         gl.allocate_shared_memory(gl.float32, [C.stages, C.tile_keys], plain),
         gl.allocate_shared_memory(gl.float32, [C.stages, C.tile_keys], plain),
+        gl.allocate_shared_memory(DTYPE, [2, C.tile_rows, C.tile_keys], swizzled(DTYPE)),
+        step_done,
+        gl.allocate_shared_memory(gl.int32, [1], plain, gl.full([1], 1, gl.int32, one_word)),
     )
 
 
 @gluon.jit
-def to_message(job: Job) -> gl.tuple:
-    place = job.place
-    own = place.batch, place.head, place.first, place.query_origin, place.key_origin, place.keys
-    return own + place.sequence + job.span
+def open_outlet(C: gl.constexpr) -> Outlet:
+    COLUMNS: gl.constexpr = C.head_dim if C.tile_rows == GROUP_KEYS else 64
+    return Outlet(open_ring(1, 1), allocate_tiles(1, C.tile_keys, COLUMNS, gl.float32))
 
 
 @gluon.jit
-def from_message(words: gl.tuple) -> Job:
-    sequence = Sequence(words[6], words[7], words[8], words[9], words[10])
-    batch = words[0].to(gl.int64)
-    place = Place(
-        batch, batch, words[1], words[2], sequence, words[3], words[6], words[4], words[5]
-    )
-    return Job(place, KeySpan(words[11], words[12], words[13], words[14], words[15]))
+def has_share(turn: gl.tensor, GROUP: gl.constexpr, C: gl.constexpr) -> gl.tensor:
+    """Two groups take 64 columns of a step's dQ each. If it has no more, they take turns."""
+    return ((turn & 1) == GROUP) | (C.head_dim > 64)
 
 
 @gluon.jit
@@ -87,8 +89,8 @@ def first_step(job: Job, heads: gl.tensor) -> Step:
 
 
 @gluon.jit
-def is_part_of(step: Step, job: Job, heads: gl.tensor) -> gl.tensor:
-    return (step.head < (job.place.head + 1) * heads) & (job.span.begin != job.span.end)
+def count_steps(job: Job, heads: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    return heads * gl.cdiv(job.span.end - job.span.begin, C.tile_keys)
 
 
 @gluon.jit
@@ -99,6 +101,5 @@ def step_after(step: Step, job: Job, C: gl.constexpr) -> Step:
 
 
 @gluon.jit
-def corner_of(step: Step, job: Job, descriptor: tma.tensor_descriptor) -> gl.tuple:
-    origin = job.place.query_origin
-    return corner(descriptor, job.place.batch, step.head, origin + step.row, origin + job.span.end)
+def rows_of(tensor: Rows, step: Step, job: Job) -> Matrix:
+    return query_rows(tensor, job.place, step.head, step.row, job.span.end)

@@ -1,33 +1,27 @@
-"""The warp of the backward kernel that takes jobs from the queue and loads their tiles."""
+"""The warp of the backward kernel that loads the tiles."""
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ..arguments import Band, PerBatch, Queue, RowValues, Shape, Slice
-from ..bounds import row_span
-from ..schedule import place_of, tiles_per_head, values_of_head
-from .backward_jobs import (
-    Buffers,
-    Job,
-    Step,
-    corner_of,
-    first_step,
-    is_part_of,
-    step_after,
-    to_message,
-)
-from .channel import along_lanes, await_empty, next_turn, send, uniform
-from .copy_engine import barrier, corner, start_load
+from ..arguments import Rows, RowValues, Shape
+from ..schedule import Place, key_rows, values_of_head
+from .backward_jobs import Buffers, Step, count_steps, first_step, rows_of, step_after
+from .channel import Ring, along_lanes, await_empty, next_turn
+from .copy_engine import Described, barrier, describe, start_load
+from .jobs import Job, ask_for_job, exists, receive_job
+
+# The next job is asked for when this many steps are left to load.
+NOTICE = gl.constexpr(4)
 
 
 class Sources(NamedTuple):
-    query: tma.tensor_descriptor
-    key: tma.tensor_descriptor
-    value: tma.tensor_descriptor
-    grad_output: tma.tensor_descriptor
+    query: Described
+    key: Described
+    value: Described
+    grad_output: Described
     shifts: RowValues
     deltas: RowValues
 
@@ -37,73 +31,71 @@ def _load_step(
     sources: Sources, buffers: Buffers, turn: gl.tensor, job: Job, step: Step, C: gl.constexpr
 ) -> gl.tensor:
     rows = step.row + gl.arange(0, C.tile_keys, along_lanes(1))
-    exists = rows < job.span.end
-    shifts = gl.load(values_of_head(sources.shifts, job.place, step.head) + rows, exists, 0.0)
-    deltas = gl.load(values_of_head(sources.deltas, job.place, step.head) + rows, exists, 0.0)
+    is_live = rows < job.span.end
+    shifts = gl.load(values_of_head(sources.shifts, job.place, step.head) + rows, is_live, 0.0)
+    deltas = gl.load(values_of_head(sources.deltas, job.place, step.head) + rows, is_live, 0.0)
     slot = await_empty(buffers.step_ring, turn)
-    filled, place = buffers.step_ring.filled.index(slot), corner_of(step, job, sources.query)
-    start_load(sources.query, place, filled, buffers.query_tiles.index(slot))
-    start_load(sources.grad_output, place, filled, buffers.grad_tiles.index(slot))
-    buffers.shifts.index(slot).store(shifts)
+    filled, query, grads = buffers.step_ring.filled.index(slot), sources.query, sources.grad_output
+    start_load(query, rows_of(query.tensor, step, job), filled, buffers.query_tiles.index(slot))
+    start_load(grads, rows_of(grads.tensor, step, job), filled, buffers.grad_tiles.index(slot))
+    buffers.shifts.index(slot).store(-shifts)
     buffers.deltas.index(slot).store(deltas)
     barrier()
-    mbarrier.expect(filled, 2 * sources.query.block_type.nbytes)
+    mbarrier.expect(filled, 2 * query.descriptor.block_type.nbytes)
     return next_turn(buffers.step_ring, turn)
 
 
 @gluon.jit
-def _load_keys(sources: Sources, buffers: Buffers, turn: gl.tensor, job: Job) -> gl.tensor:
-    slot = await_empty(buffers.job_ring, turn)
-    filled, origin = buffers.job_ring.filled.index(slot), job.place.key_origin
-    end = origin + job.place.sequence.key_length
-    place = corner(sources.key, job.place.batch, job.place.head, origin + job.place.first, end)
-    mbarrier.expect(filled, 2 * sources.key.block_type.nbytes)
-    start_load(sources.key, place, filled, buffers.key_tiles.index(slot))
-    start_load(sources.value, place, filled, buffers.value_tiles.index(slot))
-    return next_turn(buffers.job_ring, turn)
+def _load_tile(
+    source: Described, ring: Ring, tiles: gl.shared_memory_descriptor, turn: gl.tensor, place: Place
+) -> None:
+    keys = key_rows(source.tensor, place, place.head, place.first, place.sequence.key_length)
+    slot = await_empty(ring, turn)
+    mbarrier.expect(ring.filled.index(slot), source.descriptor.block_type.nbytes)
+    start_load(source, keys, ring.filled.index(slot), tiles.index(slot))
+
+
+@gluon.jit
+def _load_keys(sources: Sources, buffers: Buffers, turn: gl.tensor, place: Place) -> gl.tensor:
+    _load_tile(sources.value, buffers.value_ring, buffers.value_tiles, turn, place)
+    _load_tile(sources.key, buffers.key_ring, buffers.key_tiles, turn, place)
+    return next_turn(buffers.key_ring, turn)
 
 
 @gluon.jit
 def load_jobs(
-    sources: Sources,
     buffers: Buffers,
-    key_lengths: PerBatch,
-    query_lengths: PerBatch,
-    key_starts: PerBatch,
-    diagonal_offsets: PerBatch,
-    band: Band,
+    query: Rows,
+    key: Rows,
+    value: Rows,
+    grad_output: Rows,
+    shifts: RowValues,
+    deltas: RowValues,
     shape: Shape,
-    work: Slice,
-    queue: Queue,
     C: gl.constexpr,
 ) -> None:
-    """A message whose first word is negative says that the queue is empty."""
+    HAS_SPARE_SLOT: gl.constexpr = buffers.key_tiles.shape[0] > 1
     heads = shape.heads_per_key_head
-    message_turn, job_turn, step_turn = heads * 0, heads * 0, heads * 0
-    index = uniform(gl.atomic_add(queue.taken, 1, sem="relaxed"))
-    while index < work.pairs * tiles_per_head(shape, True, C):
-        place = place_of(
-            index,
-            key_lengths,
-            query_lengths,
-            key_starts,
-            diagonal_offsets,
-            band,
-            shape,
-            work,
-            True,
-            C,
-        )
-        job = Job(place, row_span(place.sequence, place.first, C))
-        message_turn = send(buffers.jobs, message_turn, to_message(job))
-        step = first_step(job, heads)
-        if is_part_of(step, job, heads):
-            # The keys' buffers are the last to come free.
+    sources = Sources(
+        describe(query, C.tile_keys, C.head_dim),
+        describe(key, C.tile_rows, C.head_dim),
+        describe(value, C.tile_rows, C.head_dim),
+        describe(grad_output, C.tile_keys, C.head_dim),
+        shifts,
+        deltas,
+    )
+    key_turn, step_turn = heads * 0, heads * 0
+    job, job_turn = receive_job(buffers.jobs, heads * 0)
+    while exists(job):
+        step, steps = first_step(job, heads), count_steps(job, heads, C)
+        if HAS_SPARE_SLOT:
+            key_turn = _load_keys(sources, buffers, key_turn, job.place)
+        for number in range(steps):
+            ask_for_job(buffers.jobs, number == gl.maximum(steps - NOTICE, 0))
             step_turn = _load_step(sources, buffers, step_turn, job, step, C)
-            job_turn = _load_keys(sources, buffers, job_turn, job)
+            # The slots of the steps before this one come free before the keys' slot does.
+            if not HAS_SPARE_SLOT and number == gl.minimum(steps, max(C.stages - 1, 1)) - 1:
+                key_turn = _load_keys(sources, buffers, key_turn, job.place)
             step = step_after(step, job, C)
-            while is_part_of(step, job, heads):
-                step_turn = _load_step(sources, buffers, step_turn, job, step, C)
-                step = step_after(step, job, C)
-        index = uniform(gl.atomic_add(queue.taken, 1, sem="relaxed"))
-    send(buffers.jobs, message_turn, (heads * 0 - 1,))
+        job, job_turn = receive_job(buffers.jobs, job_turn)
+    buffers.is_loading.store(gl.zeros([1], gl.int32, along_lanes(1)))

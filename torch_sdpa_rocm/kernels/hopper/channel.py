@@ -8,6 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from .copy_engine import barrier
 
+MESSAGES = gl.constexpr(4)
 MESSAGE_WORDS = gl.constexpr(16)
 
 
@@ -19,14 +20,14 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
-def open_ring(SLOTS: gl.constexpr) -> Ring:
+def open_ring(SLOTS: gl.constexpr, READERS: gl.constexpr) -> Ring:
     ring = Ring(
         gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout()),
     )
     for slot in gl.static_range(SLOTS):
         mbarrier.init(ring.filled.index(slot), count=1)
-        mbarrier.init(ring.emptied.index(slot), count=1)
+        mbarrier.init(ring.emptied.index(slot), count=READERS)
     return ring
 
 
@@ -48,10 +49,16 @@ def await_empty(ring: Ring, turn: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def await_filled(ring: Ring, turn: gl.tensor) -> gl.tensor:
+def await_filled(ring: Ring, turn: gl.tensor, pred: gl.tensor = True) -> gl.tensor:
     slot = slot_of(ring, turn)
-    mbarrier.wait(ring.filled.index(slot), (slot != turn).to(gl.int32))
+    mbarrier.wait(ring.filled.index(slot), (slot != turn).to(gl.int32), pred)
     return slot
+
+
+@gluon.jit
+def release(ring: Ring, slot: gl.tensor, pred: gl.tensor = True) -> None:
+    """One thread does so for its whole group."""
+    mbarrier.arrive(ring.emptied.index(slot), pred=pred)
 
 
 @gluon.jit
@@ -66,6 +73,7 @@ class Mailbox(NamedTuple):
 
     ring: Ring
     words: gl.shared_memory_descriptor
+    wanted: gl.shared_memory_descriptor  # a barrier, with which a reader asks for the next one
 
 
 @gluon.constexpr_function
@@ -74,10 +82,12 @@ def along_lanes(warps: int) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def open_mailbox(SLOTS: gl.constexpr) -> Mailbox:
+def open_mailbox(READERS: gl.constexpr) -> Mailbox:
     layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    words = gl.allocate_shared_memory(gl.int32, [SLOTS * MESSAGE_WORDS, 1], layout)
-    return Mailbox(open_ring(SLOTS), words)
+    words = gl.allocate_shared_memory(gl.int32, [MESSAGES * MESSAGE_WORDS, 1], layout)
+    wanted = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    mbarrier.init(wanted, count=1)
+    return Mailbox(open_ring(MESSAGES, READERS), words, wanted)
 
 
 @gluon.jit
@@ -99,5 +109,5 @@ def receive(mailbox: Mailbox, turn: gl.tensor) -> tuple[gl.tuple, gl.tensor]:
         word = mailbox.words.index(slot * MESSAGE_WORDS + index).load(along_lanes(gl.num_warps()))
         message += (uniform(gl.max(word, 0)),)
     barrier()
-    mbarrier.arrive(mailbox.ring.emptied.index(slot))
+    release(mailbox.ring, slot)
     return message, next_turn(mailbox.ring, turn)

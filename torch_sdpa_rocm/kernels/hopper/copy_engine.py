@@ -1,22 +1,26 @@
 """The copy engine (TMA), under names that do not change between Triton's releases."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language._core import builtin
+from triton.experimental.gluon.language._core import _unwrap_if_constexpr, builtin
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ..arguments import Rows
+from ..tiles import Matrix
 
-start_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+_start_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+_start_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+# A byte offset is two coordinates: in steps of 2^34 bytes, and of 2^4.
+COARSE, FINE = gl.constexpr(34), gl.constexpr(4)
 
 
 @builtin
-def start_adding(descriptor: Any, corner: Any, tile: Any, _semantic: Any = None) -> None:
-    """Adds a tile to global memory, atomically. Gluon names this only from Triton 3.8 on."""
+def _start_adding(descriptor: Any, corner: Any, tile: Any, _semantic: Any = None) -> None:
+    """Gluon names this only from Triton 3.8 on."""
     corner = _semantic._convert_to_ir_values(corner, require_i64=False)
     _semantic.builder.create_async_tma_reduce(
         ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, corner, tile.handle
@@ -29,35 +33,87 @@ def swizzled(dtype: Any, rank: int = 2) -> Any:
 
 
 @gluon.jit
-def describe(
-    tensor: Rows,
-    batch: gl.tensor,
-    heads: gl.tensor,
-    rows: gl.tensor,
-    ROWS: gl.constexpr,
-    WIDTH: gl.constexpr,
-) -> tma.tensor_descriptor:
-    """One descriptor for all sequences, though each copy stops at its own sequence's end.
+def allocate_tiles(
+    COUNT: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr, DTYPE: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """Each has the shape of a copy."""
+    return gl.allocate_shared_memory(DTYPE, [COUNT, 1, 1, ROWS, WIDTH], swizzled(DTYPE, 4))
 
-    Two dimensions step by a row. `corner` shifts the inner one so that the sequence ends where the
-    dimension does, and the outer one shifts it back.
-    """
-    return tma.make_tensor_descriptor(
-        tensor.data - rows.to(gl.int64) * tensor.row_stride,
-        [batch, heads, rows + 1, rows, WIDTH],
-        [tensor.batch_stride, tensor.head_stride, tensor.row_stride, tensor.row_stride, 1],
-        [1, 1, 1, ROWS, WIDTH],
-        swizzled(tensor.data.dtype.element_ty, 5),
-    )
+
+@builtin
+def as_tiles_of(tiles: Any, width: Any, dtype: Any, _semantic: Any = None) -> Any:
+    """The same memory, as tiles with as many rows."""
+    width, dtype, rows = _unwrap_if_constexpr([width, dtype, tiles.shape[3]])
+    row_bits = tiles.shape[0] * tiles.shape[4] * tiles.dtype.primitive_bitwidth
+    shape = [row_bits // (width * dtype.primitive_bitwidth), 1, 1, rows, width]
+    reinterpret = getattr(tiles, "reinterpret", None) or tiles._reinterpret
+    return reinterpret(dtype, shape, swizzled.fn(dtype, 4), _semantic=_semantic)
 
 
 @gluon.jit
-def corner(
-    descriptor: tma.tensor_descriptor,
-    batch: gl.tensor,
-    head: gl.tensor,
-    row: gl.tensor,
-    end: gl.tensor,
-) -> gl.tuple:
-    """A copy at this corner reads zeros from row `end` on, and writes nothing there."""
-    return batch.to(gl.int32), head, end, descriptor.shape[3] - end + row, row * 0
+def tile_in(tiles: gl.shared_memory_descriptor, slot: gl.tensor) -> gl.shared_memory_descriptor:
+    return tiles.index(slot).reshape([tiles.shape[3], tiles.shape[4]])
+
+
+class Described(NamedTuple):
+    tensor: Rows
+    descriptor: tma.tensor_descriptor
+
+
+@gluon.jit
+def describe(tensor: Rows, ROWS: gl.constexpr, WIDTH: gl.constexpr) -> Described:
+    """One descriptor for all tiles, though each copy stops at the end of its own matrix.
+
+    It describes one tile, which the two outer dimensions move to any address. Its own address must
+    be mapped: the engine goes there for rows that are out of bounds.
+    """
+    DTYPE: gl.constexpr = tensor.data.dtype.element_ty
+    BYTES: gl.constexpr = DTYPE.primitive_bitwidth // 8
+    STEPS: gl.constexpr = 1 << (COARSE - FINE)
+    descriptor = tma.make_tensor_descriptor(
+        tensor.data,
+        [STEPS, STEPS, ROWS, WIDTH],
+        [(1 << COARSE) // BYTES, (1 << FINE) // BYTES, tensor.row_stride, 1],
+        [1, 1, ROWS, WIDTH],
+        swizzled(DTYPE, 4),
+    )
+    return Described(tensor, descriptor)
+
+
+@gluon.jit
+def _corner(described: Described, matrix: Matrix) -> gl.tuple:
+    """Puts the matrix's last row on the described tile's. An offset below 0 wraps round."""
+    ROWS: gl.constexpr = described.descriptor.block_shape[2]
+    row = ROWS - gl.minimum(gl.maximum(matrix.rows, 0), ROWS)
+    start = matrix.data - row * matrix.row_stride
+    offset = (start.to(gl.int64) - described.tensor.data.to(gl.int64)).to(gl.uint64)
+    fine = (offset & ((1 << COARSE) - 1)) >> FINE
+    return (offset >> COARSE).to(gl.int32), fine.to(gl.int32), row, row * 0
+
+
+@gluon.jit
+def start_load(
+    source: Described,
+    matrix: Matrix,
+    filled: gl.shared_memory_descriptor,
+    tile: gl.shared_memory_descriptor,
+) -> None:
+    """Of the matrix's first rows, and of zeros for those that it lacks."""
+    _start_load(source.descriptor, _corner(source, matrix), filled, tile)
+
+
+@gluon.jit
+def start_store(target: Described, matrix: Matrix, tile: gl.shared_memory_descriptor) -> None:
+    _start_store(target.descriptor, _corner(target, matrix), tile)
+
+
+@gluon.jit
+def start_adding(target: Described, matrix: Matrix, tile: gl.shared_memory_descriptor) -> None:
+    _start_adding(target.descriptor, _corner(target, matrix), tile)
+
+
+@gluon.jit
+def await_writes() -> None:
+    """`store_wait` says only that shared memory has been read."""
+    WAIT: gl.constexpr = "cp.async.bulk.wait_group 0; fence.proxy.async.global; mov.b32 $0, 0;"
+    gl.inline_asm_elementwise(WAIT, "=r", [], gl.int32, is_pure=False, pack=1)

@@ -1,26 +1,9 @@
-"""Two operations in forms that Triton 3.7 can compile, though its Gluon cannot express them."""
+"""An operation in a form that Triton 3.7 can compile, though its Gluon cannot express it."""
 
-from types import SimpleNamespace
 from typing import Any
 
 from triton._C.libtriton import ir
-from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
-
-
-@builtin
-def map_packs(
-    function: Any, *tensors: Any, pack: Any, _semantic: Any = None, _generator: Any = None
-) -> Any:
-    """`map_elementwise`, with the scalars in one tuple."""
-
-    def call(function: Any, scalars: list[Any], kwargs: Any) -> Any:
-        return _generator.call_JitFunction(function, [gl.tuple(scalars)], kwargs)
-
-    generator = SimpleNamespace(call_JitFunction=call)
-    return gl.map_elementwise(
-        function, *tensors, pack=pack, _semantic=_semantic, _generator=generator
-    )
 
 
 @builtin

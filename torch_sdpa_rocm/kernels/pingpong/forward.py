@@ -10,13 +10,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.amd import cdna3, gfx1250, warp_pipeline_stage
 
 from ..arguments import Band, PerBatch, Rows, Scoring, Shape, Slice, symbol_of
-from ..bounds import KeySpan, Sequence, key_span
-from ..mask import mask_columns, row_is_live, visible_range
+from ..bounds import key_span
+from ..gluon_softmax import masked, scale_rows, sums_by_lane
+from ..mask import row_is_live
 from ..schedule import find_place, key_rows, logsumexps_of_tile, query_rows
 from ..softmax import Frame, Softmax, finish_softmax, lagging_frame, weights_in
 from ..tiles import Matrix
 from . import layouts
-from .builtins import map_packs
 from .feed import await_copies, land, open_feed, read, refill, start_copy
 
 
@@ -55,56 +55,14 @@ def _narrow(weights: gl.tensor, DTYPE: gl.constexpr, C: gl.constexpr) -> gl.tens
 
 
 @gluon.jit
-def _decay_if_needed(values_then_decays: gl.tuple) -> gl.tuple:
-    """Of all that one lane holds. Its branch lets a whole wave skip the work."""
-    COUNT: gl.constexpr = len(values_then_decays) // 2
-    values, decays = values_then_decays[:COUNT], values_then_decays[COUNT:]
-    if (decays[0] != 1.0) | (decays[COUNT - 1] != 1.0):
-        scaled = gl.tuple([])
-        for index in gl.static_range(COUNT):
-            scaled += (values[index] * decays[index],)
-        values = scaled
-    return values
-
-
-@gluon.jit
-def _masked(
-    scores: gl.tensor,
-    sequence: Sequence,
-    span: KeySpan,
-    rows: gl.tensor,
-    first_key: gl.tensor,
-    C: gl.constexpr,
-) -> gl.tensor:
-    """One side at a time: most edge tiles need only the right one, at half the comparisons."""
-    HIDDEN: gl.constexpr = float("-inf")
-    if (first_key < span.interior_begin) | (first_key >= span.interior_end):
-        start, end = visible_range(sequence, rows)
-        columns = gl.arange(0, C.tile_keys, layouts.along(1, C))
-        far = gl.full_like(rows, 2 * C.tile_keys)
-        scores = mask_columns(scores, columns, -far, end - first_key, HIDDEN)
-        if first_key < span.interior_begin:
-            scores = mask_columns(scores, columns, start - first_key, far, HIDDEN)
-    return scores
-
-
-@gluon.jit
 def _sums_by_lane(weights: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    """Two lanes share a row, and take turns along it. They are joined once, at the end."""
-    RUN: gl.constexpr = 8 if C.chip == "gfx1250" else 4
-    runs = weights.reshape([C.tile_rows, C.tile_keys // (2 * RUN), 2, RUN])
-    return gl.sum(gl.sum(runs, 1), 2)
+    return sums_by_lane(weights, 2, 8 if C.chip == "gfx1250" else 4)
 
 
 @gluon.jit
 def _decayed(state: Softmax, frame: Frame, C: gl.constexpr) -> Softmax:
     gl.static_assert(C.tile_rows == 32 * C.waves, "a lane must hold at most two rows")
-    (total,) = map_packs(
-        _decay_if_needed,
-        state.weighted_values,
-        frame.decay[:, None],
-        pack=layouts.held_by_lane(C.head_dim, C),
-    )
+    total = scale_rows(state.weighted_values, frame.decay, layouts.held_by_lane(C.head_dim, C))
     BY_ROW: gl.constexpr = gl.SliceLayout(1, state.row_sum.type.layout)
     decay = gl.convert_layout(frame.decay, BY_ROW, assert_trivial=True)
     return Softmax(frame.row_max, state.row_sum * decay[:, None], total)
@@ -168,7 +126,7 @@ def forward_pingpong(
             with warp_pipeline_stage("weigh", priority=0):
                 if not LEAN:
                     held_values = refill(values, tile + 2, held_values, "values", C)
-                scores = _masked(scores, sequence, span, rows, span.begin + tile * C.tile_keys, C)
+                scores = masked(scores, sequence, span, rows, span.begin + tile * C.tile_keys)
                 frame = lagging_frame(state.row_max, scores, scoring.scale)
                 state = _decayed(state, frame, C)
                 if not LEAN:

@@ -1,0 +1,58 @@
+"""Asynchronous matrix products (wgmma), and the layouts around them."""
+
+from typing import Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
+
+
+@gluon.constexpr_function
+def product_layout(warps_down: int, warps_across: int, columns: int) -> Any:
+    shape = [16, columns // warps_across, 16]
+    return gl.NVMMADistributedLayout([3, 0], [warps_down, warps_across], shape)
+
+
+@gluon.constexpr_function
+def memory_layout(width: int, warps: int) -> Any:
+    return gl.BlockedLayout([1, 8], [256 // width, width // 8], [warps, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def left_operand_layout(of_product: Any) -> Any:
+    return gl.DotOperandLayout(0, of_product, 2)
+
+
+@gluon.jit
+def zeros(ROWS: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    return gl.zeros([ROWS, COLUMNS], gl.float32, LAYOUT)
+
+
+@gluon.jit
+def packed(tile: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """Rounded, two to a word. LLVM would carry the halves round a loop in swapped order."""
+    BF16: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
+    FP16: gl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;"
+    even, odd = tile.reshape([tile.shape[0], tile.shape[1] // 2, 2]).split()
+    ROUND: gl.constexpr = BF16 if DTYPE.is_bf16() else FP16
+    return gl.inline_asm_elementwise(ROUND, "=r,r,r", [even, odd], gl.int32, True, 1)
+
+
+@gluon.jit
+def unpacked(words: gl.tensor, DTYPE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    halves = gl.join(words.to(gl.int16), (words >> 16).to(gl.int16)).to(DTYPE, bitcast=True)
+    tile = halves.reshape([words.shape[0], words.shape[1] * 2])
+    return gl.convert_layout(tile, LAYOUT, assert_trivial=True)
+
+
+@gluon.jit
+def as_left_operand(tile: gl.tensor, like: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(tile, left_operand_layout(like.type.layout), assert_trivial=True)
+
+
+@gluon.jit
+def start_product(
+    left: gl.base_value, right: gl.shared_memory_descriptor, LAYOUT: gl.constexpr
+) -> gl.base_value:
+    unused = zeros(left.shape[0], right.shape[1], LAYOUT)
+    return warpgroup_mma(left, right, unused, use_acc=False, is_async=True)
