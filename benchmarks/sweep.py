@@ -12,7 +12,7 @@ from .workloads import WORKLOADS, Workload
 
 TOKENS = 32768
 WIDTH = 2048  # of all heads together
-LENGTHS = {"256": 256, "1k": 1024, "4k": 4096, "32k": 32768}
+LENGTHS = {"256": 256, "2k": 2048, "32k": 32768}
 _DENSE, _, _ENCODER, _PADDED, _PADDED_CAUSAL, *_ = WORKLOADS
 
 SWEEP = (

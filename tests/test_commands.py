@@ -70,6 +70,22 @@ def test_benchmark_writes_a_table_json_and_a_plot(tmp_path, name, count):
     assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_sweep(tmp_path):
+    names = ["d256-256-causal", "pad-encoder-512-fp16", "dense-4k-bhsd", "pad-2k-long-tail"]
+    options = ["--dry-run", "--rounds", "1", "--output", tmp_path, "--workload", *names]
+    result = run("-m", "benchmarks.sweep", *options)
+    assert result.returncode == 0, result.stderr
+    workloads = json.loads((tmp_path / "sweep.json").read_text())["workloads"]
+    assert [row["name"] for row in workloads] == names
+    for row, line in zip(
+        workloads, (tmp_path / "sweep.md").read_text().splitlines()[4:], strict=True
+    ):
+        ratios = [
+            timed["rates"]["sdpa_rocm"] / timed["rates"]["SDPA"] for timed in row["passes"].values()
+        ]
+        assert line.split(" | ")[3::3] == [f"{ratios[0]:.2f}", f"{ratios[1]:.2f} |"]
+
+
 def test_model_benchmark(tmp_path):
     result = run("-m", "benchmarks.models", "--dry-run", "--rounds", "1", "--output", tmp_path)
     assert result.returncode == 0, result.stderr

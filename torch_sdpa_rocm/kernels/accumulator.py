@@ -1,4 +1,4 @@
-"""The kernels around a backward pass that adds dQ up in an fp32 buffer."""
+"""The fp32 buffer in which Hopper's backward kernel adds dQ up, and the kernels around that one."""
 
 import triton
 import triton.language as tl
@@ -20,6 +20,8 @@ from .arguments import (
 from .gradients import write_row_terms
 from .schedule import Batch, Place, place_in, query_rows, tiles_per_head
 from .tiles import store_tile, zero_tile
+
+ROUNDED_ROWS = tl.constexpr(64)  # in a tile: both kernels that round must count them alike
 
 
 @triton.jit
@@ -124,6 +126,7 @@ def backward_end(
     The kernel before has dealt the tiles out to its workgroups, and each has done its first few.
     """
     batch = Batch(key_lengths, query_lengths, key_starts, diagonal_offsets, band, shape, work)
+    tl.static_assert(C.tile_rows == ROUNDED_ROWS)
     rows, places = tl.arange(0, 4096 // C.head_dim), tl.arange(0, C.head_dim)
     owner = tl.program_id(0) % tally.workgroups
     first = tl.load(tally.rows + owner) + (tl.program_id(0) - owner)

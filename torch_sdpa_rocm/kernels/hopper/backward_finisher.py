@@ -1,25 +1,19 @@
 """The warp of the backward kernel that rounds dQ for the heads that are done.
 
-That is the work of `backward_end`, moved to a time when memory is mostly idle.
+That is the work of `backward_end`, which is left with what this warp does not reach.
 """
-
-from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..accumulator import jobs_done, place_of_rows, round_rows, tiles_of_rows
+from ..accumulator import ROUNDED_ROWS, jobs_done, place_of_rows, round_rows, tiles_of_rows
 from ..arguments import FloatRows, Rows, Scoring, Tally
 from ..schedule import Batch, tiles_per_head
 from .backward_jobs import Buffers
 from .channel import along_lanes, uniform
+from .products import memory_layout
 
 PAUSE = gl.constexpr("nanosleep.u32 2000; mov.b32 $0, 0;")
-
-
-@gluon.constexpr_function
-def _four_to_a_lane(width: int) -> Any:
-    return gl.BlockedLayout([1, 4], [2, 16] if width == 64 else [1, 32], [1, 1], [1, 0])
 
 
 @gluon.jit
@@ -39,7 +33,8 @@ def finish_rows(
 ) -> None:
     """Stops with its own workgroup, so it never waits for one that cannot start."""
     BY_ROWS: gl.constexpr = C.transposed
-    layout: gl.constexpr = _four_to_a_lane(C.head_dim)
+    gl.static_assert(BY_ROWS.tile_rows == ROUNDED_ROWS)
+    layout: gl.constexpr = memory_layout(C.head_dim, 1, 4)
     rows = gl.arange(0, 256 // C.head_dim, gl.SliceLayout(1, layout))
     places = gl.arange(0, C.head_dim, gl.SliceLayout(0, layout))
     shape = batch.shape

@@ -34,7 +34,6 @@ class Buffers(NamedTuple):
     jobs: Mailbox
     key_ring: Ring
     key_tiles: gl.shared_memory_descriptor
-    value_ring: Ring  # It comes free before the keys' does.
     value_tiles: gl.shared_memory_descriptor
     step_ring: Ring
     query_tiles: gl.shared_memory_descriptor
@@ -58,7 +57,6 @@ def open_buffers(DTYPE: gl.constexpr, C: gl.constexpr) -> Buffers:
         open_mailbox(GROUPS + 2),
         open_ring(KEY_SLOTS, GROUPS),
         allocate_tiles(KEY_SLOTS, C.tile_rows, C.head_dim, DTYPE),
-        open_ring(KEY_SLOTS, GROUPS),
         allocate_tiles(KEY_SLOTS, C.tile_rows, C.head_dim, DTYPE),
         open_ring(C.stages, GROUPS),
         allocate_tiles(C.stages, C.tile_keys, C.head_dim, DTYPE),

@@ -64,26 +64,24 @@ def _mask(weights: gl.tensor, place: Place, first_key: gl.tensor, row: gl.tensor
 
 
 @gluon.jit
-def _start_query_grads(
+def _write_query_grads(
     buffers: Buffers,
     outlet: Outlet,
+    outlet_turn: gl.tensor,
     key_slot: gl.tensor,
     turn: gl.tensor,
     GROUP: gl.constexpr,
     C: gl.constexpr,
-) -> gl.base_value:
-    """This group's share of the step `turn`."""
+) -> None:
+    """This group's share of the step `turn`, in the order of `column_summed_at`."""
+    ROWS: gl.constexpr = C.tile_keys
     COLUMNS: gl.constexpr = outlet.tiles.shape[4]
     keys = tile_in(buffers.key_tiles, key_slot).slice(GROUP * COLUMNS % C.head_dim, COLUMNS, 1)
     score_grads = buffers.score_grad_tiles.index(turn & 1).permute([1, 0])
-    return start_product(score_grads, keys, product_layout(4, gl.num_warps() // 4, COLUMNS))
-
-
-@gluon.jit
-def _write_query_grads(outlet: Outlet, grads: gl.tensor) -> None:
-    """In the order of `column_summed_at`."""
-    runs = grads.reshape([grads.shape[0], grads.shape[1] // 32, 4, 2, 4])
-    tile_in(outlet.tiles, 0).store(runs.permute([0, 1, 3, 2, 4]).reshape(grads.shape))
+    product = start_product(score_grads, keys, product_layout(4, gl.num_warps() // 4, COLUMNS))
+    await_empty(outlet.ring, outlet_turn)
+    runs = warpgroup_mma_wait(0, deps=[product]).reshape([ROWS, COLUMNS // 32, 4, 2, 4])
+    tile_in(outlet.tiles, 0).store(runs.permute([0, 1, 3, 2, 4]).reshape([ROWS, COLUMNS]))
 
 
 @gluon.jit
@@ -177,9 +175,7 @@ def _visit_rows(
             key_total, value_total = warpgroup_mma_wait(0, deps=[key_sum, value_sum])
             barrier()
             release(buffers.step_ring, slot)
-            product = _start_query_grads(buffers, outlet, key_slot + zero, turn, GROUP, C)
-            await_empty(outlet.ring, outlet_turn)
-            _write_query_grads(outlet, warpgroup_mma_wait(0, deps=[product]))
+            _write_query_grads(buffers, outlet, outlet_turn, key_slot + zero, turn, GROUP, C)
             outlet_turn = _hand_over(outlet, outlet_turn, True)
         else:
             rounded = as_left_operand(weights.to(DTYPE), value_total)
@@ -195,28 +191,19 @@ def _visit_rows(
 
             is_due = has_share(~turn, GROUP, C) & (number > 0)
             if is_due:
-                product = _start_query_grads(buffers, outlet, key_slot + zero, ~turn, GROUP, C)
-                await_empty(outlet.ring, outlet_turn)
-                _write_query_grads(outlet, warpgroup_mma_wait(0, deps=[product]))
+                _write_query_grads(buffers, outlet, outlet_turn, key_slot + zero, ~turn, GROUP, C)
             key_total, _ = warpgroup_mma_wait(0, deps=[key_sum, score_grads])
             outlet_turn = _hand_over(outlet, outlet_turn, is_due)
             mbarrier.arrive(buffers.step_done)
             release(buffers.step_ring, slot)
         step, turn = step_after(step, job, C), next_turn(buffers.step_ring, turn)
 
-    release(buffers.value_ring, key_slot)
     if ACROSS == 1:
         mbarrier.wait(buffers.step_done, ~turn & 1)
-    if has_share(~turn, GROUP, C) & (ACROSS == 1):
-        last = _start_query_grads(buffers, outlet, key_slot, ~turn, GROUP, C)
-        last_grads = warpgroup_mma_wait(0, deps=[last])
-        barrier()
-        release(buffers.key_ring, key_slot)
-        await_empty(outlet.ring, outlet_turn)
-        _write_query_grads(outlet, last_grads)
-        outlet_turn = _hand_over(outlet, outlet_turn, True)
-    else:
-        release(buffers.key_ring, key_slot)
+        if has_share(~turn, GROUP, C):
+            _write_query_grads(buffers, outlet, outlet_turn, key_slot, ~turn, GROUP, C)
+            outlet_turn = _hand_over(outlet, outlet_turn, True)
+    release(buffers.key_ring, key_slot)
     totals = value_total.to(DTYPE), (key_total * scoring.scale).to(DTYPE)
     return turn, _write_totals(outlet, outlet_turn, totals)
 
@@ -234,7 +221,6 @@ def compute_keys(
     job, job_turn = receive_job(buffers.jobs, heads * 0)
     # Addresses hoisted out of this loop would be spilled.
     while condition(exists(job), disable_licm=True):
-        await_filled(buffers.value_ring, key_turn)
         key_slot = await_filled(buffers.key_ring, key_turn)
         key_turn = next_turn(buffers.key_ring, key_turn)
         step_turn, outlet_turn = _visit_rows(

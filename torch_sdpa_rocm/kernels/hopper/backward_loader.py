@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from ..arguments import Rows, RowValues, Shape
 from ..schedule import Place, key_rows, values_of_head
 from .backward_jobs import Buffers, Step, count_steps, first_step, rows_of, step_after
-from .channel import Ring, along_lanes, await_empty, next_turn
+from .channel import along_lanes, await_empty, next_turn
 from .copy_engine import Described, barrier, describe, start_load
 from .jobs import Job, ask_for_job, exists, receive_job
 
@@ -46,19 +46,15 @@ def _load_step(
 
 
 @gluon.jit
-def _load_tile(
-    source: Described, ring: Ring, tiles: gl.shared_memory_descriptor, turn: gl.tensor, place: Place
-) -> None:
-    keys = key_rows(source.tensor, place, place.head, place.first, place.sequence.key_length)
-    slot = await_empty(ring, turn)
-    mbarrier.expect(ring.filled.index(slot), source.descriptor.block_type.nbytes)
-    start_load(source, keys, ring.filled.index(slot), tiles.index(slot))
-
-
-@gluon.jit
 def _load_keys(sources: Sources, buffers: Buffers, turn: gl.tensor, place: Place) -> gl.tensor:
-    _load_tile(sources.value, buffers.value_ring, buffers.value_tiles, turn, place)
-    _load_tile(sources.key, buffers.key_ring, buffers.key_tiles, turn, place)
+    end = place.sequence.key_length
+    keys = key_rows(sources.key.tensor, place, place.head, place.first, end)
+    values = key_rows(sources.value.tensor, place, place.head, place.first, end)
+    slot = await_empty(buffers.key_ring, turn)
+    filled = buffers.key_ring.filled.index(slot)
+    mbarrier.expect(filled, 2 * sources.key.descriptor.block_type.nbytes)
+    start_load(sources.key, keys, filled, buffers.key_tiles.index(slot))
+    start_load(sources.value, values, filled, buffers.value_tiles.index(slot))
     return next_turn(buffers.key_ring, turn)
 
 
@@ -93,8 +89,7 @@ def load_jobs(
         for number in range(steps):
             ask_for_job(buffers.jobs, number == gl.maximum(steps - NOTICE, 0))
             step_turn = _load_step(sources, buffers, step_turn, job, step, C)
-            # The slots of the steps before this one come free before the keys' slot does.
-            if not HAS_SPARE_SLOT and number == gl.minimum(steps, max(C.stages - 1, 1)) - 1:
+            if not HAS_SPARE_SLOT and number == 0:  # The keys' slot is the last to come free.
                 key_turn = _load_keys(sources, buffers, key_turn, job.place)
             step = step_after(step, job, C)
         job, job_turn = receive_job(buffers.jobs, job_turn)

@@ -14,8 +14,10 @@ def product_layout(warps_down: int, warps_across: int, columns: int) -> Any:
 
 
 @gluon.constexpr_function
-def memory_layout(width: int, warps: int) -> Any:
-    return gl.BlockedLayout([1, 8], [256 // width, width // 8], [warps, 1], [1, 0])
+def memory_layout(width: int, warps: int, element_bytes: int = 2) -> Any:
+    """16 bytes to a lane, along the rows."""
+    across = min(32, width * element_bytes // 16)
+    return gl.BlockedLayout([1, 16 // element_bytes], [32 // across, across], [warps, 1], [1, 0])
 
 
 @gluon.constexpr_function
