@@ -13,7 +13,7 @@ from .workloads import WORKLOADS, Workload
 TOKENS = 32768
 WIDTH = 2048  # of all heads together
 LENGTHS = {"256": 256, "2k": 2048, "32k": 32768}
-_DENSE, _, _ENCODER, _PADDED, _PADDED_CAUSAL, *_ = WORKLOADS
+_DENSE, _, _ENCODER, _PADDED, _PADDED_CAUSAL = WORKLOADS[:5]
 
 SWEEP = (
     *(

@@ -77,9 +77,9 @@ class Inputs:
         return 4 * shape.heads * shape.head_dim * scores
 
 
-def padded_lengths(workload: Workload) -> torch.Tensor:
-    shares = LENGTH_SHARES[workload.lengths](torch.linspace(0, 1, workload.batch))
-    return (shares * workload.length).round()[torch.randperm(workload.batch)]
+def padded_lengths(batch: int, length: int, distribution: str = "even") -> torch.Tensor:
+    shares = LENGTH_SHARES[distribution](torch.linspace(0, 1, batch))
+    return (shares * length).round()[torch.randperm(batch)]
 
 
 def make_inputs(workload: Workload, device: torch.device) -> Inputs:
@@ -93,7 +93,7 @@ def make_inputs(workload: Workload, device: torch.device) -> Inputs:
 
     lengths = torch.full([workload.batch], workload.length)
     if workload.padded:
-        lengths = padded_lengths(workload)
+        lengths = padded_lengths(workload.batch, workload.length, workload.lengths)
     lengths = lengths.to(device, torch.int32)
     return Inputs(
         workload,

@@ -1,4 +1,4 @@
-"""The kernels for Hopper. The suite reaches them too, as `gpu_tuned`."""
+"""The kernels for Hopper. As `gpu_tuned`, the suite runs forward too, and backward if long."""
 
 import json
 
@@ -96,7 +96,8 @@ def test_more_jobs_than_workgroups(loaded, dim, is_deterministic):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dim", DIMS)
-def test_heads_that_are_done_are_rounded_while_others_run(loaded, dim):
+def test_every_row_of_a_long_call_is_rounded_from_whole_sums(loaded, dim):
+    """Two kernels share that work, as their timing decides."""
     inputs = random_inputs(64, 8, queries=1000, key_heads=4, dim=dim)
     lengths = torch.randint(1001, (64,))
     leaves = [tensor.requires_grad_() for tensor in inputs]
@@ -187,8 +188,9 @@ def test_a_fused_projection_and_broadcast_keys(loaded, dtype):
 
 
 @pytest.mark.gpu
-def test_a_packed_batch(loaded):
-    check_packed([300, 0, 1, 515], [129, 9, 200, 600], dim=128, gaps=(5, 300), is_causal=True)
+@pytest.mark.parametrize("dim", DIMS)
+def test_a_packed_batch(loaded, dim):
+    check_packed([300, 0, 1, 515], [129, 9, 200, 600], dim=dim, gaps=(5, 300), is_causal=True)
     assert loaded == ONE_PASS
 
 

@@ -25,7 +25,11 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize(
-    "where", ["emulated_gfx942_lockstep", pytest.param("gpu_generated", marks=pytest.mark.gpu)]
+    "where",
+    [
+        "emulated_gfx942_lockstep",
+        *(pytest.param(name, marks=pytest.mark.gpu) for name in ("gpu_generated", "gpu_tuned")),
+    ],
 )
 def test_suite_fails_on(tmp_path, where, fault):
     for folder in ("torch_sdpa_rocm", "tests"):

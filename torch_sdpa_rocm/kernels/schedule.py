@@ -32,7 +32,7 @@ class Place(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """All that places a tile, for a kernel whose workgroups each visit many."""
+    """All that places a tile."""
 
     key_lengths: PerBatch
     query_lengths: PerBatch
@@ -85,25 +85,18 @@ def tiles_per_head(shape: Shape, OF_KEYS: tl.constexpr, C: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def place_of(
-    index: tl.tensor,
-    key_lengths: PerBatch,
-    query_lengths: PerBatch,
-    key_starts: PerBatch,
-    diagonal_offsets: PerBatch,
-    band: Band,
-    shape: Shape,
-    work: Slice,
-    OF_KEYS: tl.constexpr,
-    C: tl.constexpr,
+def place_in(
+    index: tl.tensor, given: Batch, work: Slice, OF_KEYS: tl.constexpr, C: tl.constexpr
 ) -> Place:
     """If causal, the last rows and the first keys take longest, so those go first.
 
     In a packed batch the two lengths hold rising offsets, and the first and last of the sequences
     that they delimit are padding.
     """
+    key_lengths, query_lengths, key_starts, diagonal_offsets, band, shape, _ = given
     heads = shape.heads // shape.heads_per_key_head if OF_KEYS else shape.heads
     tiles = tiles_per_head(shape, OF_KEYS, C)
+    # These two share the rounding of dQ, so they must count its tiles alike.
     ADDS: tl.constexpr = C.kind == "backward_hopper" or C.kind == "backward_end"
     TEAMS: tl.constexpr = ADDING_TEAMS if ADDS else DIES
     batch, head, tile = _locate_tile(index, work, heads, tiles, not OF_KEYS, TEAMS)
@@ -134,24 +127,6 @@ def place_of(
 
 
 @triton.jit
-def place_in(
-    index: tl.tensor, batch: Batch, work: Slice, OF_KEYS: tl.constexpr, C: tl.constexpr
-) -> Place:
-    return place_of(
-        index,
-        batch.key_lengths,
-        batch.query_lengths,
-        batch.key_starts,
-        batch.diagonal_offsets,
-        batch.band,
-        batch.shape,
-        work,
-        OF_KEYS,
-        C,
-    )
-
-
-@triton.jit
 def find_place(
     key_lengths: PerBatch,
     query_lengths: PerBatch,
@@ -164,19 +139,8 @@ def find_place(
     C: tl.constexpr,
 ) -> Place:
     """Of this workgroup, in a grid that has one for each tile."""
-    index = tl.program_id(0)
-    return place_of(
-        index,
-        key_lengths,
-        query_lengths,
-        key_starts,
-        diagonal_offsets,
-        band,
-        shape,
-        work,
-        OF_KEYS,
-        C,
-    )
+    batch = Batch(key_lengths, query_lengths, key_starts, diagonal_offsets, band, shape, work)
+    return place_in(tl.program_id(0), batch, work, OF_KEYS, C)
 
 
 @triton.jit

@@ -61,13 +61,13 @@ def backward_hopper(
     batch = Batch(key_lengths, query_lengths, key_starts, diagonal_offsets, band, shape, work)
     heads = shape.heads_per_key_head
     if C.tile_rows == GROUP_KEYS:
-        outlets = (open_outlet(C),)
+        outlet = open_outlet(C)
         gl.warp_specialize(
             [
-                (compute_keys, (buffers, outlets[0], heads, scoring, 0, C)),
+                (compute_keys, (buffers, outlet, heads, scoring, 0, C)),
                 (load_jobs, (buffers, query, key, value, grad_output, shifts, deltas, shape, C)),
                 (deal_jobs, (buffers.jobs, batch, queue, results, CLEAR, True, C)),
-                (empty_outlets, (buffers.jobs, outlets, accumulator, results, shape, C)),
+                (empty_outlets, (buffers.jobs, (outlet,), accumulator, results, shape, C)),
                 (
                     finish_rows,
                     (buffers, batch, accumulator, grad_query, tally, scoring, C),

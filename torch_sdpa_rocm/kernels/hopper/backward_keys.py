@@ -173,7 +173,6 @@ def _visit_rows(
             value_sum = warpgroup_mma(weight_tile, grads, value_total, is_async=True)
             key_sum = warpgroup_mma(score_grad_tile, queries, key_total, is_async=True)
             key_total, value_total = warpgroup_mma_wait(0, deps=[key_sum, value_sum])
-            barrier()
             release(buffers.step_ring, slot)
             _write_query_grads(buffers, outlet, outlet_turn, key_slot + zero, turn, GROUP, C)
             outlet_turn = _hand_over(outlet, outlet_turn, True)

@@ -57,7 +57,8 @@ def await_filled(ring: Ring, turn: gl.tensor, pred: gl.tensor = True) -> gl.tens
 
 @gluon.jit
 def release(ring: Ring, slot: gl.tensor, pred: gl.tensor = True) -> None:
-    """One thread does so for its whole group."""
+    """One thread does so for its whole group, so it waits for the others first."""
+    barrier()
     mbarrier.arrive(ring.emptied.index(slot), pred=pred)
 
 
@@ -108,6 +109,5 @@ def receive(mailbox: Mailbox, turn: gl.tensor) -> tuple[gl.tuple, gl.tensor]:
     for index in gl.static_range(MESSAGE_WORDS):
         word = mailbox.words.index(slot * MESSAGE_WORDS + index).load(along_lanes(gl.num_warps()))
         message += (uniform(gl.max(word, 0)),)
-    barrier()
     release(mailbox.ring, slot)
     return message, next_turn(mailbox.ring, turn)

@@ -23,7 +23,7 @@ from ..mask import row_is_live
 from ..schedule import Place, logsumexps_of_tile, query_rows
 from ..softmax import Softmax, finish_softmax, lagging_frame, weights_in
 from .channel import await_filled, next_turn, release
-from .copy_engine import barrier, tile_in
+from .copy_engine import tile_in
 from .forward_loader import GROUP_ROWS, Buffers
 from .jobs import exists, no_job, receive_job
 from .products import (
@@ -117,7 +117,6 @@ def compute_rows(
         if HOLDS_QUERIES:
             queries = queries.load(left_operand_layout(of_scores))
             fence_async_shared()
-            barrier()
             release(buffers.query.ring, query_slot, exists(job))
 
         end = gl.maximum(job.span.end, job.span.begin + 1)
