@@ -14,9 +14,11 @@ from .workloads import Inputs
 CHECKED_ROWS = 32
 # bf16 attention lands near 0.003; a wrong mask or length lands far above.
 LARGEST_RELATIVE_ERROR = 0.01
-# Larger than any last-level cache, and long enough to write that the host runs ahead of the GPU.
+# Larger than any last-level cache.
 FLUSH_BYTES = 1 << 30
 REST_SECONDS = 0.1
+# 10 ms for the host to queue a burst in. Autograd can take longer to launch a call than it runs.
+HEAD_START_CYCLES = 20_000_000
 
 Call = Callable[[], object]
 
@@ -74,6 +76,7 @@ def _wall_seconds(call: Call, repeats: int = 1) -> float:
 def _gpu_seconds(call: Call, flush: torch.Tensor, repeats: int) -> list[float]:
     # Power limits lower the clock after heavy work, so each burst starts from a rested chip.
     time.sleep(REST_SECONDS)
+    torch.cuda._sleep(HEAD_START_CYCLES)
     events = []
     for _ in range(repeats):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

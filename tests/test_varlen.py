@@ -43,9 +43,9 @@ def test_bad_offsets_are_clamped_in_gpu_memory_and_refused_on_the_cpu(
 ):
     inputs = torch.randn(3, 200, 2, 64).bfloat16()
     offsets, meant = torch.tensor(offsets), torch.tensor(meant)
-    expected = varlen_attention(*inputs, meant, meant, 200, 200)
     if backend.is_gpu_like:
         with tuned_from(0):  # A small `longest` would choose a kernel that rounds otherwise.
+            expected = varlen_attention(*inputs, meant, meant, 200, 200)
             assert_same(varlen_attention(*inputs, offsets, offsets, longest, longest), expected)
     else:
         with pytest.raises(RuntimeError, match=complaint):
