@@ -122,7 +122,9 @@ def as_a_decode_kernel(waves=1, by_hand=False):
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_row_xmask_beside_wmma_is_clean_only_where_the_compiler_sees_it(by_hand):
     kernel, assembly = as_a_decode_kernel(by_hand=by_hand)
-    assert "row_xmask" in assembly and "v_wmma" in assembly
+    # Triton 3.7 reduces with another form of DPP.
+    step = "row_xmask" if by_hand or compiler.triton_version() >= (3, 8) else "row_shr"
+    assert step in assembly and "v_wmma" in assembly
     left, right = torch.randn(16, 32).bfloat16(), torch.randn(32, 16).bfloat16()
     maxima = torch.zeros(16)
     pointers = [tensor.data_ptr() for tensor in (left, right, maxima)] + [0, 0]
