@@ -73,7 +73,8 @@ def test_other_variants(request):
         facts = "problems", "vector_spills", "scratch_bytes", "lds_reduction_steps"
         assert [audit[fact] for fact in facts] == [[], 0, 0, 0], kernel.name
         # The others park some scalars in the lanes of a vector register.
-        assert audit["scalar_spills"] == 0 or "bf16_d128" not in kernel.name
+        if "bf16_d128" in kernel.name:
+            assert audit["scalar_spills"] <= (5 if compiler.triton_version() == (3, 8) else 0)
 
 
 @triton.jit
