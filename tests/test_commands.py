@@ -71,7 +71,8 @@ def test_benchmark_writes_a_table_json_and_a_plot(tmp_path, name, count):
 
 
 def test_sweep(tmp_path):
-    names = ["d256-256-causal", "pad-encoder-512-fp16", "dense-4k-bhsd", "pad-2k-long-tail"]
+    # Not the long tail: it shrinks to two keys, where SDPA's gradient is too far off to be timed.
+    names = ["d256-256-causal", "pad-encoder-512-fp16", "dense-4k-bhsd", "pad-2k-one-long"]
     options = ["--dry-run", "--rounds", "1", "--output", tmp_path, "--workload", *names]
     result = run("-m", "benchmarks.sweep", *options)
     assert result.returncode == 0, result.stderr
