@@ -39,19 +39,15 @@ def project(tmp_path):
     return copy
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_package_runs_a_padded_batch(project, tmp_path, source):
+def test_installed_package_runs_a_padded_batch(project, tmp_path):
+    git = "git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+    for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):
+        call(*git, *arguments, cwd=project)
     pip = sys.executable, "-m", "pip"
-    if source == "wheel":
-        call(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, project, cwd=tmp_path)
-        (requirement,) = tmp_path.glob("*.whl")
-    else:
-        git = "git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"
-        for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):
-            call(*git, *arguments, cwd=project)
-        requirement = f"git+{project.as_uri()}"
+    call(*pip, "wheel", "--no-deps", f"git+{project.as_uri()}", cwd=tmp_path)
+    (wheel,) = tmp_path.glob("*.whl")
     site = tmp_path / "site"
-    call(*pip, "install", "--no-deps", "--target", site, requirement, cwd=tmp_path)
+    call(*pip, "install", "--no-deps", "--target", site, wheel, cwd=tmp_path)
     shutil.rmtree(project)
 
     example = run(ROOT / "examples/padded_batch.py", root=site)

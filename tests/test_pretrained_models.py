@@ -2,7 +2,6 @@
 
 import functools
 
-import pytest
 import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
@@ -30,13 +29,17 @@ def load(kind, name, side):
     return model, {name: tokens[name] for name in ("input_ids", "attention_mask")}
 
 
-@pytest.mark.parametrize("side", ["right", "left"])
+def pytest_generate_tests(metafunc):
+    is_full = metafunc.config.getoption("full")
+    usual = "left" if metafunc.function is test_a_decoder else "right"
+    metafunc.parametrize("side", ["right", "left"] if is_full else [usual])
+
+
 def test_an_encoder(side):
     model, inputs = load(AutoModel, "sentence-transformers/all-MiniLM-L6-v2", side)
     check_training(model, **inputs)
 
 
-@pytest.mark.parametrize("side", ["right", "left"])
 def test_a_decoder(side):
     model, inputs = load(AutoModelForCausalLM, "HuggingFaceTB/SmolLM2-135M-Instruct", side)
     check_training(model, **inputs)
@@ -44,7 +47,6 @@ def test_a_decoder(side):
         check_generation(model, cache_implementation=cache, **inputs)
 
 
-@pytest.mark.parametrize("side", ["right", "left"])
 def test_an_encoder_decoder(side):
     model, inputs = load(AutoModelForSeq2SeqLM, "google-t5/t5-small", side)
     # Targets as long as the sources: cross-attention must not take the keys' padding for its own.
