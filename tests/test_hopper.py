@@ -11,8 +11,10 @@ from torch_sdpa_rocm import attention, explain
 from torch_sdpa_rocm._extension import native
 from torch_sdpa_rocm.generator import compiler, store
 from torch_sdpa_rocm.generator.spec import KernelSpec, tuned_backward_specs, tuned_forward_specs
+from torch_sdpa_rocm.generator.targets import find_target
+from torch_sdpa_rocm.generator.tile_table import choose_tiles
 
-FORWARD = {"forward_hopper"}
+FORWARD = {"open_queue", "forward_hopper"}
 ONE_PASS = FORWARD | {"backward_begin", "backward_hopper", "backward_end"}
 TWO_PASSES = {"backward_query", "backward_keys"}
 DIMS = [64, 128, 256]
@@ -59,6 +61,13 @@ def test_they_build(forward):
     assert resident == {"forward_hopper": 3 if forward.head_dim == 64 else 1, "backward_hopper": 1}
 
 
+@pytest.mark.parametrize(("kind", "dim"), [("forward_hopper", 64), ("backward_hopper", 256)])
+def test_every_barrier_keeps_its_memory_to_the_end(kind, dim):
+    spec, target = KernelSpec("bf16", dim, dim, kind=kind), find_target("sm_90")
+    ptx = compiler.run_triton(spec, target, choose_tiles(spec, target)).asm["ptx"]
+    assert ptx.count("mbarrier.init") == ptx.count("mbarrier.inval") > 0
+
+
 def test_they_yield_to_the_portable_kernels_on_a_newer_triton(monkeypatch, tmp_path):
     monkeypatch.setenv("SDPA_ROCM_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(compiler, "triton_version", lambda: (3, 10))
@@ -95,11 +104,12 @@ def test_more_jobs_than_workgroups(loaded, dim, is_deterministic):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("batch", "rows"), [(64, 1000), (3, 3000), (1100, 200)])
 @pytest.mark.parametrize("dim", DIMS)
-def test_every_row_of_a_long_call_is_rounded_from_whole_sums(loaded, dim):
-    """Two kernels share that work, as their timing decides."""
-    inputs = random_inputs(64, 8, queries=1000, key_heads=4, dim=dim)
-    lengths = torch.randint(1001, (64,))
+def test_every_row_of_a_long_call_is_rounded_from_whole_sums(loaded, dim, batch, rows):
+    """One job stores them and others add. Two kernels round them, as their timing decides."""
+    inputs = random_inputs(batch, 8, queries=rows, key_heads=4, dim=dim)
+    lengths = torch.randint(8, rows + 1, (batch,))
     leaves = [tensor.requires_grad_() for tensor in inputs]
     output, _ = attention(*leaves, key_lengths=lengths, query_lengths=lengths.flip(0))
     grad = torch.randn_like(output)
@@ -107,13 +117,31 @@ def test_every_row_of_a_long_call_is_rounded_from_whole_sums(loaded, dim):
         expected = torch.autograd.grad(output, leaves, grad, retain_graph=True)
     for _ in range(10):
         # The next call is given this memory, so a row that it skips shows.
-        poison = [torch.full_like(leaf, torch.nan) for leaf in leaves]
+        poison = [torch.full_like(leaf, torch.nan) for leaf in (*leaves, leaves[0].float())]
         del poison
         found = torch.autograd.grad(output, leaves, grad, retain_graph=True)
         for gradient, wanted in zip(found, expected, strict=True):
             errors = (gradient - wanted).float().norm(dim=-1)
             assert (errors <= 0.02 * wanted.float().norm(dim=-1) + 0.002 * dim**0.5).all()
     assert loaded == ONE_PASS | TWO_PASSES
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", DIMS)
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_sequences_whose_first_keys_miss_some_rows(loaded, dim, is_causal):
+    """Only their sums are cleared beforehand. The others lie just on the other side of that."""
+    inputs = random_inputs(8, 4, queries=300, keys=1100, key_heads=2, dim=dim)
+    options = {
+        "query_lengths": [300, 300, 300, 300, 257, 300, 0, 300],
+        "key_lengths": [1100, 1100, 1100, 1100, 129, 0, 1100, 700],
+        "key_starts": [0, 0, 0, 1, 0, 0, 0, 0],
+        "diagonal_offsets": [0, -1, 1, 0, 43, 0, 0, 600],
+    }
+    for _ in range(2):
+        torch.full_like(inputs[0], torch.nan, dtype=torch.float32)  # The sums get this memory.
+        check_gradients(*inputs, **options, window_left=299, is_causal=is_causal)
+    assert loaded == ONE_PASS
 
 
 @pytest.mark.gpu
@@ -162,16 +190,16 @@ def test_two_streams_share_the_gpu(loaded):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("rows", "dim", "options", "kernel"),
+    ("rows", "dim", "options", "kernels"),
     [
-        (129, 256, {}, "forward_hopper_bf16_d256"),
+        (129, 256, {}, "open_queue forward_hopper_bf16_d256"),
         (128, 64, {}, "forward_bf16_d64"),
         (129, 96, {}, "forward_bf16_d96"),
         (129, 64, {"softcap": 5.0}, "forward_bf16_d64_softcap"),
     ],
 )
-def test_selection(loaded, rows, dim, options, kernel):
-    assert explain(*random_inputs(queries=rows, dim=dim), **options).kernels == [kernel]
+def test_selection(loaded, rows, dim, options, kernels):
+    assert explain(*random_inputs(queries=rows, dim=dim), **options).kernels == kernels.split()
 
 
 @pytest.mark.gpu

@@ -37,6 +37,7 @@ def test_declarations_match_the_headers(runtime):
         ("hip", "kCaptureStatusNone = 0", "kCaptureStatusNone = 1"),
         ("hip", "kCaptureModeRelaxed = 2", "kCaptureModeRelaxed = 1"),
         ("cuda", "kMaxDynamicSharedBytes = 8", "kMaxDynamicSharedBytes = 9"),
+        ("cuda", "alignas(8) int value", "int value"),
     ],
 )
 def test_a_wrong_declaration_fails_to_build(tmp_path, runtime, right, wrong):

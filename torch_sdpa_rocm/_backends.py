@@ -25,11 +25,13 @@ class Explanation:
         return "\n".join(lines)
 
 
-def _name_of(kernel: str | dict[str, Any] | list[Any]) -> str:
+def _names_of(kernel: str | dict[str, Any] | list[Any]) -> list[str]:
+    """A list is a choice: a tuned kernel with those that run before it, or the portable one."""
     if isinstance(kernel, list):
-        architecture, tuned, portable = kernel
-        return _name_of(tuned if can_be_had(architecture, KernelSpec(**tuned)) else portable)
-    return kernel if isinstance(kernel, str) else KernelSpec(**kernel).name
+        architecture, *tuned, portable = kernel
+        chosen = tuned if can_be_had(architecture, KernelSpec(**tuned[-1])) else [portable]
+        return [KernelSpec(**spec).name for spec in chosen]
+    return [kernel if isinstance(kernel, str) else KernelSpec(**kernel).name]
 
 
 def explain(
@@ -44,7 +46,7 @@ def explain(
         backend, kernels, declined, reasons = torch.ops._sdpa_rocm.explain(
             query, key, value, **arguments
         )
-    names = [_name_of(json.loads(kernel)) for kernel in kernels]
+    names = [name for kernel in kernels for name in _names_of(json.loads(kernel))]
     return Explanation(backend, names, dict(zip(declined, reasons, strict=True)))
 
 

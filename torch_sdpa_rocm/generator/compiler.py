@@ -22,7 +22,7 @@ from ..kernels.backward_keys import backward_keys
 from ..kernels.backward_query import backward_query, backward_rows
 from ..kernels.decode import decode_join, decode_segment
 from ..kernels.forward import attention_forward
-from ..kernels.ordering import order_by_length
+from ..kernels.ordering import open_queue, order_by_length
 from . import llvm_hints
 from .kernel import Kernel, source_digest
 from .spec import ELEMENT_BYTES, FP8_DTYPES, PAGE_RUN, TUNED_KINDS, KernelSpec
@@ -33,6 +33,7 @@ from .wmma_spacing import with_wmma_spacing
 SOURCES = {
     "forward": attention_forward,
     "order_by_length": order_by_length,
+    "open_queue": open_queue,
     "decode": decode_segment,
     "decode_join": decode_join,
     "backward_rows": backward_rows,

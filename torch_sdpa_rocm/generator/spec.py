@@ -35,7 +35,7 @@ class KernelSpec:
         "aligned": dense rows that are read in 16-byte vectors.
         "strided": anything else.
     kind
-        "forward", or that of `ORDERING` or of a spec from one of the functions below.
+        "forward", or that of `ORDERING`, `OPENING` or a spec from one of the functions below.
     packed
         The sequences lie end to end, as in `varlen_attention`.
     pages
@@ -93,12 +93,13 @@ class KernelSpec:
 
 
 ORDERING = KernelSpec("bf16", 0, 0, kind="order_by_length")
+OPENING = KernelSpec("bf16", 0, 0, kind="open_queue")
 
 
 def tuned_forward_specs(architecture: str, forward: KernelSpec) -> list[KernelSpec]:
     """What a call with many query rows asks for first."""
     if architecture == "sm_90":
-        return [replace(forward, kind="forward_hopper")] * forward.is_plain_forward
+        return [OPENING, replace(forward, kind="forward_hopper")] * forward.is_plain_forward
     is_built = forward.is_plain_forward and forward.head_dim <= 128
     return [replace(forward, kind="forward_pingpong")] * (is_built and architecture[:3] == "gfx")
 

@@ -15,7 +15,7 @@ from .kernel import (
     source_digest,
     write_kernel,
 )
-from .spec import ORDERING, TUNED_KINDS, KernelSpec
+from .spec import TUNED_KINDS, KernelSpec
 from .targets import find_target
 from .tile_table import choose_tiles
 
@@ -96,7 +96,7 @@ def _precompile_command(architecture: str, spec: KernelSpec) -> str:
     bias = "query" if spec.bias_dtype == spec.dtype else spec.bias_dtype
     output = shlex.quote(str(bundle_directory() or "DIR"))
     command = f"python -m torch_sdpa_rocm precompile --arch {architecture} --output {output}"
-    if spec.kind.startswith("asm_") or spec == ORDERING:
+    if spec.kind.startswith("asm_") or spec.head_dim == 0:
         return command
     extras = {
         "backward": spec.kind.startswith("backward"),

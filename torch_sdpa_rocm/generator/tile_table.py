@@ -49,12 +49,13 @@ class Row:
         )
 
 
-# These only move memory. `asm_prepare` and `order_by_length` take `rows` sequences at a time.
+# These only move memory. `asm_prepare` and those that rank take `rows` sequences at a time.
 MOVING_TILES = Tiles(rows=64, keys=0, warps=4, stages=1, waves_per_simd=0, descriptors=0, loops=1)
 FIXED_TILES = {
     "asm_prepare": replace(MOVING_TILES, rows=256),
     "asm_finish": replace(MOVING_TILES, rows=256),
     "order_by_length": replace(MOVING_TILES, warps=1),
+    "open_queue": replace(MOVING_TILES, warps=1),
     "backward_end": replace(MOVING_TILES, waves_per_simd=8),  # All its workgroups run at once.
     "backward_bias": replace(MOVING_TILES, rows=32, keys=32, warps=2),
     "decode_join": replace(MOVING_TILES, rows=32, keys=64, warps=1),  # columns, and segments

@@ -17,7 +17,10 @@ from .arguments import (
     Tally,
     symbol_of,
 )
+from .bounds import Sequence
+from .chaining import await_earlier_kernel, let_next_kernel_start
 from .gradients import write_row_terms
+from .ordering import rank_sequence
 from .schedule import Batch, Place, place_in, query_rows, tiles_per_head
 from .tiles import store_tile, zero_tile
 
@@ -33,7 +36,21 @@ def column_summed_at(places: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def jobs_done(tally: Tally, batch: tl.tensor, key_head: tl.tensor, shape: Shape) -> tl.tensor:
-    return tally.jobs + (batch * shape.heads + key_head)
+    return tally.jobs + 2 * (batch * shape.heads + key_head)
+
+
+@triton.jit
+def steps_stored(tally: Tally, batch: tl.tensor, key_head: tl.tensor, shape: Shape) -> tl.tensor:
+    return jobs_done(tally, batch, key_head, shape) + 1
+
+
+@triton.jit
+def first_job_stores(sequence: Sequence, C: tl.constexpr) -> tl.tensor:
+    """If every live row sees key 0, then the sums need no clearing."""
+    is_kept = (sequence.key_start == 0) & (sequence.key_length > 0)
+    is_in_band = (sequence.band_high >= 0) & (sequence.query_length + sequence.band_low <= 1)
+    # In a packed batch, a sequence's other jobs follow the first too closely.
+    return is_kept & is_in_band & (not C.packed)
 
 
 @triton.jit
@@ -41,22 +58,29 @@ def round_rows(
     accumulator: FloatRows,
     grad_query: Rows,
     place: Place,
+    begin: tl.tensor,
+    end: tl.tensor,
     rows: tl.tensor,
     places: tl.tensor,
     scoring: Scoring,
-    C: tl.constexpr,
 ) -> None:
-    """Writes a tile of dQ, with zeros in its padded rows, as many `rows` at a time."""
+    """Writes part of a tile of dQ, with zeros in its padded rows, as many `rows` at a time."""
+    WIDTH: tl.constexpr = places.shape[0]
     sums = query_rows(accumulator, place, place.head, place.first, place.sequence.query_length)
     grads = query_rows(grad_query, place, place.head, place.first, place.queries)
-    sources = rows[:, None] * C.head_dim + places[None, :]
+    sources = rows[:, None] * WIDTH + places[None, :]
     targets = rows[:, None] * grads.row_stride + column_summed_at(places)[None, :]
-    for first in range(0, tl.minimum(C.tile_rows, grads.rows), rows.shape[0]):
+    for first in range(begin, tl.minimum(end, grads.rows), rows.shape[0]):
         is_live, is_row = rows[:, None] < sums.rows - first, rows[:, None] < grads.rows - first
-        total = tl.load(
-            sums.data + first * C.head_dim + sources, is_live, 0.0, cache_modifier=".cg"
-        )
+        total = tl.load(sums.data + first * WIDTH + sources, is_live, 0.0, cache_modifier=".cg")
         tl.store(grads.data + first * grads.row_stride + targets, total * scoring.scale, is_row)
+
+
+@triton.jit
+def rotated(index: tl.tensor, tiles: tl.tensor) -> tl.tensor:
+    """Without this, a workgroup that strides over the tiles may meet only padding, or none."""
+    head = index // tiles
+    return head * tiles + (index % tiles + head) % tiles
 
 
 @triton.jit
@@ -69,6 +93,7 @@ def tiles_of_rows(shape: Shape, work: Slice, C: tl.constexpr) -> tl.tensor:
 def place_of_rows(index: tl.tensor, batch: Batch, C: tl.constexpr) -> Place:
     work, group = batch.work, batch.shape.heads_per_key_head
     of_rows = Slice(work.first_batch, work.first_head, work.pairs * group, group, work.order)
+    index = rotated(index, tiles_per_head(batch.shape, False, C))
     return place_in(index, batch, of_rows, False, C)
 
 
@@ -92,18 +117,25 @@ def backward_begin(
     tally: Tally,
     C: tl.constexpr,
 ) -> None:
-    """Writes each live row's terms, and clears its sums, the queue and the tally."""
+    """Writes each live row's terms, ranks the sequences, and clears what is added to next."""
+    let_next_kernel_start()
     tl.store(queue.taken, 0, tl.program_id(0) == 0)
     batch = Batch(key_lengths, query_lengths, key_starts, diagonal_offsets, band, shape, work)
-    # Backwards, which leaves in cache what the next kernel needs first.
-    place = place_in(tl.num_programs(0) - 1 - tl.program_id(0), batch, work, False, C)
-    tl.store(jobs_done(tally, place.batch, place.head, shape), 0)
+    if (work.order.to(tl.int64) != 0) & (tl.program_id(0) < shape.batch):
+        rank_sequence(key_lengths, query_lengths, key_starts, band, shape, work, C)
+    no_order = tl.full([], 0, tl.int64).to(work.order.dtype)
+    unranked = Slice(work.first_batch, work.first_head, work.pairs, work.heads_per_die, no_order)
+    # Backwards, which leaves in cache what the next kernel needs first, unless it ranks them.
+    place = place_in(tl.num_programs(0) - 1 - tl.program_id(0), batch, unranked, False, C)
+    tl.store(jobs_done(tally, place.batch, place.head, shape) + tl.arange(0, 2), 0)
     if place.first < place.sequence.query_length:
         write_row_terms(
             output, grad_output, logsumexp, grad_logsumexp, shifts, deltas, place, shape, C
         )
-        sums = query_rows(accumulator, place, place.head, place.first, place.sequence.query_length)
-        store_tile(sums, zero_tile(C.tile_rows, C.head_dim), C.head_dim)
+        if not first_job_stores(place.sequence, C):
+            end = place.sequence.query_length
+            sums = query_rows(accumulator, place, place.head, place.first, end)
+            store_tile(sums, zero_tile(C.tile_rows, C.head_dim), C.head_dim)
 
 
 @triton.jit(repr=symbol_of)
@@ -121,15 +153,17 @@ def backward_end(
     tally: Tally,
     C: tl.constexpr,
 ) -> None:
-    """Scales and rounds the sums, and writes zeros to the padded rows.
+    """Scales and rounds the sums, in the tiles that have a live row.
 
     The kernel before has dealt the tiles out to its workgroups, and each has done its first few.
     """
     batch = Batch(key_lengths, query_lengths, key_starts, diagonal_offsets, band, shape, work)
     tl.static_assert(C.tile_rows == ROUNDED_ROWS)
     rows, places = tl.arange(0, 4096 // C.head_dim), tl.arange(0, C.head_dim)
+    await_earlier_kernel()
     owner = tl.program_id(0) % tally.workgroups
     first = tl.load(tally.rows + owner) + (tl.program_id(0) - owner)
     for index in range(first, tiles_of_rows(shape, work, C), tl.num_programs(0)):
         place = place_of_rows(index, batch, C)
-        round_rows(accumulator, grad_query, place, rows, places, scoring, C)
+        if place.first < place.sequence.query_length:
+            round_rows(accumulator, grad_query, place, 0, C.tile_rows, rows, places, scoring)

@@ -125,7 +125,7 @@ class Queue(NamedTuple):
 class Tally(NamedTuple):
     """How far a backward pass with a queue has come."""
 
-    jobs: Words  # `[B, Hq]`: those that are done, for each key head
+    jobs: Words  # `[B, Hq, 2]`: a key head's jobs that are done, and its first job's steps
     rows: Words  # for each workgroup: the first of its tiles of dQ that it did not round
     workgroups: Int32
 

@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
-from .arguments import Band, PerBatch, Shape, Slice, symbol_of
+from .arguments import Band, PerBatch, Queue, Shape, Slice, symbol_of
 from .bounds import load_sequence
+from .chaining import let_next_kernel_start
 
 
 @triton.jit
@@ -25,8 +26,8 @@ def _work_of(
     return tl.where(batch < shape.batch, (scores + 1) * shape.batch - batch, 0)
 
 
-@triton.jit(repr=symbol_of)
-def order_by_length(
+@triton.jit
+def rank_sequence(
     key_lengths: PerBatch,
     query_lengths: PerBatch,
     key_starts: PerBatch,
@@ -45,3 +46,34 @@ def order_by_length(
         theirs = _work_of(others, key_lengths, query_lengths, key_starts, band, shape)
         longer += (theirs > own).to(tl.int32)
     tl.store(work.order + tl.sum(longer), batch)
+
+
+@triton.jit(repr=symbol_of)
+def order_by_length(
+    key_lengths: PerBatch,
+    query_lengths: PerBatch,
+    key_starts: PerBatch,
+    band: Band,
+    shape: Shape,
+    work: Slice,
+    C: tl.constexpr,
+) -> None:
+    rank_sequence(key_lengths, query_lengths, key_starts, band, shape, work, C)
+
+
+@triton.jit(repr=symbol_of)
+def open_queue(
+    key_lengths: PerBatch,
+    query_lengths: PerBatch,
+    key_starts: PerBatch,
+    band: Band,
+    shape: Shape,
+    work: Slice,
+    queue: Queue,
+    C: tl.constexpr,
+) -> None:
+    """Runs before Hopper's forward kernel."""
+    let_next_kernel_start()
+    tl.store(queue.taken, 0)
+    if work.order.to(tl.int64) != 0:
+        rank_sequence(key_lengths, query_lengths, key_starts, band, shape, work, C)

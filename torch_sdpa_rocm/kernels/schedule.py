@@ -12,8 +12,6 @@ from .tiles import Matrix, matrix_of
 # AMD chips deal workgroups in turn to 8 dies, each with its own L2. With 8 teams of heads on the
 # fastest axis, all tiles of a team meet on one die, and any chip has few heads' K and V in cache.
 DIES = tl.constexpr(8)
-# Hopper's backward keeps dQ in cache too, in fp32.
-ADDING_TEAMS = tl.constexpr(4)
 
 
 class Place(NamedTuple):
@@ -96,9 +94,9 @@ def place_in(
     key_lengths, query_lengths, key_starts, diagonal_offsets, band, shape, _ = given
     heads = shape.heads // shape.heads_per_key_head if OF_KEYS else shape.heads
     tiles = tiles_per_head(shape, OF_KEYS, C)
-    # These two share the rounding of dQ, so they must count its tiles alike.
+    # These keep dQ in cache too, in fp32. They share its rounding, so must count its tiles alike.
     ADDS: tl.constexpr = C.kind == "backward_hopper" or C.kind == "backward_end"
-    TEAMS: tl.constexpr = ADDING_TEAMS if ADDS else DIES
+    TEAMS: tl.constexpr = 1 if ADDS else DIES
     batch, head, tile = _locate_tile(index, work, heads, tiles, not OF_KEYS, TEAMS)
     zero = head * 0
     if C.packed:

@@ -1,12 +1,23 @@
 // The generated forward kernels' arguments.
 #include <ATen/ops/empty.h>
-#include <ATen/ops/zeros.h>
 
 #include "backends.h"
 #include "decode.h"
 #include "generated_schedule.h"
 
 namespace sdpa_rocm {
+namespace {
+
+void run_queued(const Problem& problem, const Plan& plan, KernelLaunch& launch) {
+  const auto opening = plan_for(*problem.gpu, opening_spec());
+  const bool ranks = ranks_queue(problem, /*is_backward=*/false);
+  launch.add_inputs();
+  launch.add_queue(ranks);
+  launch.run(*opening, ranks ? problem.batch : 1);
+  launch.run_from_queue(plan);
+}
+
+}  // namespace
 
 void run_generated(const Problem& problem, const Results& results) {
   const bool has_values = problem.value_dim > 0;
@@ -24,15 +35,12 @@ void run_generated(const Problem& problem, const Results& results) {
   } else {
     const auto tuned = tuned_forward_spec(problem);
     auto plan = tuned ? plan_for(*problem.gpu, *tuned) : nullptr;
-    const bool is_queued = plan && tuned->kind == "forward_hopper";
-    if (!plan) plan = plan_for(*problem.gpu, kernel_spec(problem));
-    launch.add_inputs();
-    launch.order_by_length();
-    if (is_queued) {
-      const at::Tensor queue = at::zeros({1}, problem.query.options().dtype(at::kInt));
-      launch.arguments.queue.taken = launch.pointer("the queue", queue, true);
-      launch.run_from_queue(*plan);
+    if (plan && is_queued(*tuned)) {
+      run_queued(problem, *plan, launch);
     } else {
+      if (!plan) plan = plan_for(*problem.gpu, kernel_spec(problem));
+      launch.add_inputs();
+      launch.order_by_length();
       launch.run_on_tiles(*plan);
     }
   }

@@ -49,12 +49,17 @@ std::optional<KernelSpec> ordering_spec(const Problem& problem) {
   // Fewer all start at once, and more even out by themselves.
   const int64_t units = problem.gpu->compute_units;
   const bool may_straggle = tiles > 2 * units && tiles <= 32 * units;
-  // Measured, it gains nothing on an H100.
+  // Measured, it gains the portable kernels nothing on an H100.
   if (problem.gpu->vendor != Vendor::Amd || !is_ragged(problem) || !may_straggle ||
       problem.batch > kLargestOrderedBatch || problem.keys < kFewestOrderedKeys) {
     return std::nullopt;
   }
   return KernelSpec{.head_dim = 0, .value_dim = 0, .kind = "order_by_length"};
+}
+
+bool ranks_queue(const Problem& problem, bool is_backward) {
+  return is_ragged(problem) && problem.batch <= kLargestOrderedBatch &&
+         (!is_backward || problem.keys >= kFewestOrderedKeys);
 }
 
 int64_t heads_per_die(const Problem& problem) {

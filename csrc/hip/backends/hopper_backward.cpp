@@ -11,7 +11,6 @@ namespace {
 
 // Up to here a call is cheap either way, and the portable kernels' deltas are exact.
 constexpr int64_t kLongestShortSequence = 128;
-constexpr int64_t kQueueWords = 32;  // a cache line to itself
 constexpr int64_t kEndingsPerWorkgroup = 8;
 
 bool is_eligible(const Problem& problem, const KernelSpec& spec, const Gradients& gradients) {
@@ -40,21 +39,19 @@ bool try_hopper(const Problem& problem, const Backward& backward, const Gradient
   const at::Tensor accumulator = at::empty(problem.query.sizes(), options);
   KernelLaunch launch(problem);
   const int64_t workgroups = launch.workgroups_for_queue(*for_all, /*of_keys=*/true);
-  const at::Tensor counters = at::empty({kQueueWords + workgroups + problem.batch * problem.heads},
-                                        options.dtype(at::kInt));
   launch.add_inputs();
   launch.add_backward(backward, shifts, deltas);
   const Gradients written = launch.add_gradients(gradients);
   launch.arguments.accumulator = launch.rows("the accumulator", accumulator, true);
-  auto* const words = static_cast<int32_t*>(launch.pointer("the counters", counters, true));
-  launch.arguments.queue = {words};
-  launch.arguments.tally = {.jobs = words + kQueueWords + workgroups,
-                            .rows = words + kQueueWords,
+  int32_t* const counters = launch.add_queue(ranks_queue(problem, /*is_backward=*/true),
+                                             workgroups + 2 * problem.batch * problem.heads);
+  launch.arguments.tally = {.jobs = counters + workgroups,
+                            .rows = counters,
                             .workgroups = static_cast<int32_t>(workgroups)};
 
   launch.run_on_tiles(*begin);
   launch.run_from_queue(*for_all, /*of_keys=*/true);
-  launch.run(*end, kEndingsPerWorkgroup * workgroups);
+  launch.run(*end, kEndingsPerWorkgroup * workgroups, /*starts_early=*/true);
   copy_wanted(written, gradients);
   return true;
 }

@@ -18,6 +18,7 @@ namespace {
 constexpr int64_t kLargestRowStride = 1 << 21;
 
 constexpr int64_t kHopperSharedBytes = 227 << 10;  // of one multiprocessor
+constexpr int64_t kQueueWords = 32;                // a cache line to itself
 
 // A kernel is compiled for the alignment that dense rows of its width have.
 bool is_aligned(const at::Tensor& tensor) {
@@ -200,12 +201,22 @@ void KernelLaunch::order_by_length() {
   run(*plan_for(*problem_.gpu, *spec), problem_.batch);
 }
 
+int32_t* KernelLaunch::add_queue(bool has_order, int64_t counters) {
+  const int64_t ranks = has_order ? problem_.batch : 0;
+  owned_.push_back(
+      at::empty({kQueueWords + ranks + counters}, problem_.query.options().dtype(at::kInt)));
+  auto* const words = static_cast<int32_t*>(pointer("the queue", owned_.back(), true));
+  arguments.queue.taken = words;
+  arguments.work.order = has_order ? words + kQueueWords : nullptr;
+  return words + kQueueWords + ranks;
+}
+
 void KernelLaunch::set_slice(int64_t first, int64_t pairs, int64_t heads, int64_t per_die) {
   arguments.work = {first / heads, static_cast<int32_t>(first % heads), static_cast<int32_t>(pairs),
                     static_cast<int32_t>(per_die), arguments.work.order};
 }
 
-void KernelLaunch::run(const Plan& plan, int64_t workgroups) {
+void KernelLaunch::run(const Plan& plan, int64_t workgroups, bool starts_early) {
   if (workgroups * plan.shape.scratch_bytes > scratch_bytes_) {
     scratch_bytes_ = workgroups * plan.shape.scratch_bytes;
     owned_.push_back(at::empty({scratch_bytes_}, problem_.query.options().dtype(at::kByte)));
@@ -221,7 +232,8 @@ void KernelLaunch::run(const Plan& plan, int64_t workgroups) {
                         .shared_bytes = plan.shape.shared_bytes,
                         .stream = current_stream(problem_.query.device()),
                         .arguments = pointers.data(),
-                        .tensors = tensors_});
+                        .tensors = tensors_,
+                        .starts_early = starts_early});
 }
 
 int64_t KernelLaunch::tiles_per_head(const Plan& plan, bool of_keys) const {
@@ -244,7 +256,7 @@ int64_t KernelLaunch::workgroups_for_queue(const Plan& plan, bool of_keys) const
 void KernelLaunch::run_from_queue(const Plan& plan, bool of_keys) {
   const int64_t heads = of_keys ? problem_.key_heads : problem_.heads;
   set_slice(0, problem_.batch * heads, heads);
-  run(plan, workgroups_for_queue(plan, of_keys));
+  run(plan, workgroups_for_queue(plan, of_keys), /*starts_early=*/true);
 }
 
 void KernelLaunch::run_on_heads(const Plan& plan, int64_t heads, int64_t workgroups,

@@ -33,10 +33,12 @@ class KernelLaunch {
 
   // Has the later launches take the longest sequences first, where that pays.
   void order_by_length();
+  // Makes room for a queue, for the sequences' order, and for more counters, which it returns.
+  int32_t* add_queue(bool has_order, int64_t counters = 0);
   // The run of (batch, head) pairs that the next launch covers.
   void set_slice(int64_t first, int64_t pairs, int64_t heads, int64_t per_die = 1);
 
-  void run(const Plan& plan, int64_t workgroups);
+  void run(const Plan& plan, int64_t workgroups, bool starts_early = false);
 
   // This many workgroups for each head of each batch element, in as many grids as that takes.
   void run_on_heads(const Plan& plan, int64_t heads, int64_t workgroups, int64_t per_die = 1);
@@ -44,7 +46,7 @@ class KernelLaunch {
   void run_on_tiles(const Plan& plan, bool of_keys = false);
   // As many as are resident at once, or as there are tiles.
   int64_t workgroups_for_queue(const Plan& plan, bool of_keys = false) const;
-  // Those take the tiles from `arguments.queue`.
+  // Those take the tiles from `arguments.queue`, and start early.
   void run_from_queue(const Plan& plan, bool of_keys = false);
 
   KernelArguments arguments{};

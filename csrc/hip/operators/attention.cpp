@@ -39,9 +39,10 @@ Strings generated_kernels_of(const Problem& problem) {
   if (const auto ordering = ordering_spec(problem)) kernels.push_back(ordering->json());
   const std::string portable = kernel_spec(problem).json();
   const auto tuned = tuned_forward_spec(problem);
-  kernels.push_back(
-      tuned ? c10::str("[\"", problem.gpu->architecture, "\", ", tuned->json(), ", ", portable, "]")
-            : portable);
+  const std::string before = tuned && is_queued(*tuned) ? opening_spec().json() + ", " : "";
+  kernels.push_back(tuned ? c10::str("[\"", problem.gpu->architecture, "\", ", before,
+                                     tuned->json(), ", ", portable, "]")
+                          : portable);
   return kernels;
 }
 

@@ -80,9 +80,15 @@ class CudaGpu final : public Gpu {
 
   void launch(const Launch& launch) const override {
     const CurrentContext current(api_, context());
-    SDPA_ROCM_CALL(api_, cuLaunchKernel, static_cast<CUfunc_st*>(launch.function), launch.grid[0],
-                   launch.grid[1], launch.grid[2], launch.threads, 1, 1, launch.shared_bytes,
-                   static_cast<CUstream_st*>(launch.stream), launch.arguments, nullptr);
+    cuda::LaunchAttribute early_start{cuda::kProgrammaticStreamSerialization, {1}};
+    const cuda::LaunchConfig config{.grid = {launch.grid[0], launch.grid[1], launch.grid[2]},
+                                    .threads = {launch.threads, 1, 1},
+                                    .shared_bytes = launch.shared_bytes,
+                                    .stream = static_cast<CUstream_st*>(launch.stream),
+                                    .attributes = &early_start,
+                                    .attribute_count = launch.starts_early};
+    SDPA_ROCM_CALL(api_, cuLaunchKernelEx, reinterpret_cast<const CUlaunchConfig_st*>(&config),
+                   static_cast<CUfunc_st*>(launch.function), launch.arguments, nullptr);
   }
 
   bool is_capturing(void* stream) const override {

@@ -25,6 +25,7 @@ struct Launch {
   void** arguments;                       // one pointer per kernel parameter
   std::span<std::byte> argument_buffer;   // or all of them laid out, on HIP only
   std::span<const LaunchTensor> tensors;  // all that the kernel may touch
+  bool starts_early;  // on Hopper only: the kernel itself waits for the one before it
 };
 
 class Gpu {

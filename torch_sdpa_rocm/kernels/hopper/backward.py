@@ -2,7 +2,7 @@
 
 A job is one tile of keys over all rows that see it. Its share of dQ is added to an fp32 buffer, in
 whatever order the jobs run. Beside the warps that compute, one each deals jobs, loads, writes and
-rounds dQ.
+finishes the tiles that no job does.
 """
 
 from triton.experimental import gluon
@@ -22,11 +22,12 @@ from ..arguments import (
     symbol_of,
 )
 from ..schedule import Batch
-from .backward_finisher import finish_rows
-from .backward_jobs import GROUP_KEYS, open_buffers, open_outlet
+from .backward_buffers import close_buffers, open_buffers
+from .backward_finisher import finish_tiles
+from .backward_jobs import GROUP_KEYS, Gradients, tile_dealt_at
 from .backward_keys import compute_keys
 from .backward_loader import load_jobs
-from .backward_writer import Results, clear_keys, empty_outlets
+from .backward_writer import empty_outlets
 from .jobs import GROUP_REGISTERS, HELPER_REGISTERS, deal_jobs
 
 
@@ -55,47 +56,35 @@ def backward_hopper(
     C: gl.constexpr,
 ) -> None:
     """`accumulator` gets dQ without its scale."""
-    CLEAR: gl.constexpr = clear_keys
+    ORDER: gl.constexpr = tile_dealt_at
+    HELPER: gl.constexpr = HELPER_REGISTERS
     buffers = open_buffers(query.data.dtype.element_ty, C)
-    results = Results(grad_key, grad_value, tally)
+    gradients = Gradients(grad_query, grad_key, grad_value)
     batch = Batch(key_lengths, query_lengths, key_starts, diagonal_offsets, band, shape, work)
     heads = shape.heads_per_key_head
     if C.tile_rows == GROUP_KEYS:
-        outlet = open_outlet(C)
         gl.warp_specialize(
             [
-                (compute_keys, (buffers, outlet, heads, scoring, 0, C)),
+                (compute_keys, (buffers, heads, scoring, 0, C)),
                 (load_jobs, (buffers, query, key, value, grad_output, shifts, deltas, shape, C)),
-                (deal_jobs, (buffers.jobs, batch, queue, results, CLEAR, True, C)),
-                (empty_outlets, (buffers.jobs, (outlet,), accumulator, results, shape, C)),
-                (
-                    finish_rows,
-                    (buffers, batch, accumulator, grad_query, tally, scoring, C),
-                ),
+                (deal_jobs, (buffers.jobs, batch, queue, ORDER, True, C)),
+                (empty_outlets, (buffers, accumulator, gradients, tally, shape, C)),
+                (finish_tiles, (buffers, batch, accumulator, gradients, tally, scoring, C)),
             ],
             [1, 1, 1, 1],
-            [HELPER_REGISTERS, HELPER_REGISTERS, HELPER_REGISTERS, HELPER_REGISTERS],
+            [HELPER, HELPER, HELPER, HELPER],
         )
     else:
-        outlets = (open_outlet(C), open_outlet(C))
         gl.warp_specialize(
             [
-                (compute_keys, (buffers, outlets[0], heads, scoring, 0, C)),
-                (compute_keys, (buffers, outlets[1], heads, scoring, 1, C)),
+                (compute_keys, (buffers, heads, scoring, 0, C)),
+                (compute_keys, (buffers, heads, scoring, 1, C)),
                 (load_jobs, (buffers, query, key, value, grad_output, shifts, deltas, shape, C)),
-                (deal_jobs, (buffers.jobs, batch, queue, results, CLEAR, True, C)),
-                (empty_outlets, (buffers.jobs, outlets, accumulator, results, shape, C)),
-                (
-                    finish_rows,
-                    (buffers, batch, accumulator, grad_query, tally, scoring, C),
-                ),
+                (deal_jobs, (buffers.jobs, batch, queue, ORDER, True, C)),
+                (empty_outlets, (buffers, accumulator, gradients, tally, shape, C)),
+                (finish_tiles, (buffers, batch, accumulator, gradients, tally, scoring, C)),
             ],
             [4, 1, 1, 1, 1],
-            [
-                GROUP_REGISTERS,
-                HELPER_REGISTERS,
-                HELPER_REGISTERS,
-                HELPER_REGISTERS,
-                HELPER_REGISTERS,
-            ],
+            [GROUP_REGISTERS, HELPER, HELPER, HELPER, HELPER],
         )
+    close_buffers(buffers)

@@ -1,19 +1,25 @@
-"""What the warps of the backward kernel agree on: a job's steps, and the buffers."""
+"""The order of the backward kernel's jobs, and of each job's steps."""
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..arguments import Rows
-from ..schedule import query_rows
+from ..schedule import Batch, query_rows, tiles_per_head
 from ..tiles import Matrix
-from .channel import Mailbox, Ring, along_lanes, open_mailbox, open_ring
-from .copy_engine import allocate_tiles, swizzled
 from .jobs import Job
 
 GROUP_KEYS = gl.constexpr(64)
+FEWEST_LEADING_HEADS = gl.constexpr(4)
+# So many tiles of one head, dealt in a row, share their reads of Q and dO through the cache.
+RUN = gl.constexpr(16)
+
+
+class Gradients(NamedTuple):
+    query: Rows
+    key: Rows
+    value: Rows
 
 
 class Step(NamedTuple):
@@ -23,56 +29,25 @@ class Step(NamedTuple):
     row: gl.tensor
 
 
-class Outlet(NamedTuple):
-    """Takes a group's share of each step's dQ, then its dV, then its dK."""
-
-    ring: Ring
-    tiles: gl.shared_memory_descriptor
-
-
-class Buffers(NamedTuple):
-    jobs: Mailbox
-    key_ring: Ring
-    key_tiles: gl.shared_memory_descriptor
-    value_tiles: gl.shared_memory_descriptor
-    step_ring: Ring
-    query_tiles: gl.shared_memory_descriptor
-    grad_tiles: gl.shared_memory_descriptor
-    shifts: gl.shared_memory_descriptor  # negated
-    deltas: gl.shared_memory_descriptor
-    score_grad_tiles: gl.shared_memory_descriptor  # of the even steps, and of the odd ones
-    step_done: gl.shared_memory_descriptor  # a barrier between the groups
-    is_loading: gl.shared_memory_descriptor  # 0 once the last job's tiles are on their way
-
-
 @gluon.jit
-def open_buffers(DTYPE: gl.constexpr, C: gl.constexpr) -> Buffers:
-    GROUPS: gl.constexpr = C.tile_rows // GROUP_KEYS
-    KEY_SLOTS: gl.constexpr = 2 if C.head_dim == 64 else 1
-    plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    one_word: gl.constexpr = along_lanes(gl.num_warps())
-    step_done = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
-    mbarrier.init(step_done, count=GROUPS)
-    return Buffers(
-        open_mailbox(GROUPS + 2),
-        open_ring(KEY_SLOTS, GROUPS),
-        allocate_tiles(KEY_SLOTS, C.tile_rows, C.head_dim, DTYPE),
-        allocate_tiles(KEY_SLOTS, C.tile_rows, C.head_dim, DTYPE),
-        open_ring(C.stages, GROUPS),
-        allocate_tiles(C.stages, C.tile_keys, C.head_dim, DTYPE),
-        allocate_tiles(C.stages, C.tile_keys, C.head_dim, DTYPE),
-        gl.allocate_shared_memory(gl.float32, [C.stages, C.tile_keys], plain),
-        gl.allocate_shared_memory(gl.float32, [C.stages, C.tile_keys], plain),
-        gl.allocate_shared_memory(DTYPE, [2, C.tile_rows, C.tile_keys], swizzled(DTYPE)),
-        step_done,
-        gl.allocate_shared_memory(gl.int32, [1], plain, gl.full([1], 1, gl.int32, one_word)),
-    )
+def tile_dealt_at(index: gl.tensor, batch: Batch, C: gl.constexpr) -> gl.tensor:
+    """One head after another, so that dQ stays in cache, but with its first tile a few heads early.
 
-
-@gluon.jit
-def open_outlet(C: gl.constexpr) -> Outlet:
-    COLUMNS: gl.constexpr = C.head_dim if C.tile_rows == GROUP_KEYS else 64
-    return Outlet(open_ring(1, 1), allocate_tiles(1, C.tile_keys, COLUMNS, gl.float32))
+    The other tiles then seldom wait for that one. The last few heads take turns, and end together.
+    """
+    pairs, tiles = batch.work.pairs, tiles_per_head(batch.shape, True, C)
+    lead = gl.maximum(gl.num_programs(0) // tiles, FEWEST_LEADING_HEADS)
+    lead = gl.minimum(lead, pairs)
+    later, last_heads = index - lead, (pairs - lead) * tiles
+    if later < 0:
+        tile = index * tiles
+    elif later < last_heads:
+        tile = later + gl.where(later % tiles == 0, lead * tiles, 0)
+    else:
+        first = (later - last_heads) // (lead * RUN) * RUN
+        turn, run = later - last_heads - first * lead, gl.minimum(RUN, tiles - 1 - first)
+        tile = last_heads + turn // run * tiles + 1 + first + turn % run
+    return tile
 
 
 @gluon.jit
@@ -82,8 +57,16 @@ def has_share(turn: gl.tensor, GROUP: gl.constexpr, C: gl.constexpr) -> gl.tenso
 
 
 @gluon.jit
-def first_step(job: Job, heads: gl.tensor) -> Step:
-    return Step(job.place.head * heads, job.span.begin)
+def share_phase(turn: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """Of the barriers of the outlet that takes such a share."""
+    return (turn if C.head_dim > 64 else turn >> 1) & 1
+
+
+@gluon.jit
+def first_step(job: Job, heads: gl.tensor, C: gl.constexpr) -> Step:
+    """From the last rows up: under a causal mask too, a head's jobs then visit them together."""
+    span = job.span
+    return Step(job.place.head * heads, span.begin + ((span.end - 1 - span.begin) & -C.tile_keys))
 
 
 @gluon.jit
@@ -92,10 +75,11 @@ def count_steps(job: Job, heads: gl.tensor, C: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def step_after(step: Step, job: Job, C: gl.constexpr) -> Step:
-    is_last = step.row + C.tile_keys >= job.span.end
-    row = gl.where(is_last, job.span.begin, step.row + C.tile_keys)
-    return Step(step.head + is_last.to(gl.int32), row)
+def step_after(step: Step, job: Job, heads: gl.tensor, C: gl.constexpr) -> Step:
+    first_head = job.place.head * heads
+    is_last = step.head + 1 == first_head + heads
+    row = gl.where(is_last, step.row - C.tile_keys, step.row)
+    return Step(gl.where(is_last, first_head, step.head + 1), row)
 
 
 @gluon.jit

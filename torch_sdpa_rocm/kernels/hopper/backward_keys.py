@@ -1,8 +1,6 @@
-"""A group of warps of the backward kernel, which computes the gradients of 64 keys of each job.
+"""A group of warps of the backward kernel, which computes the gradients of 64 keys of each job."""
 
-It works on the transposed scores, as the portable `backward_keys` does. A step's dQ needs the score
-gradients of both groups. It is formed one step late, so that the groups need not keep in step.
-"""
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -13,37 +11,41 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 from triton.language import condition
+from triton.language import range as loop
 
 from ..arguments import Scoring
 from ..bounds import transposed
 from ..mask import key_is_kept, mask_columns, visible_range
-from ..schedule import Place
 from ..softmax import LOG2_E
-from .backward_jobs import (
-    GROUP_KEYS,
-    Buffers,
-    Outlet,
-    count_steps,
-    first_step,
-    has_share,
-    step_after,
+from .backward_buffers import Buffers, first_pairs, given_to_keys, keys_and_values, pair_at
+from .backward_jobs import GROUP_KEYS, count_steps, first_step, has_share, step_after
+from .backward_step import (
+    Operands,
+    add_step,
+    add_step_alone,
+    own_keys,
+    start_query_grads,
+    write_query_grads,
 )
-from .channel import await_empty, await_filled, next_turn, release
-from .copy_engine import as_tiles_of, barrier, tile_in
+from .channel import await_filled, hand_over, next_turn, release
+from .copy_engine import barrier, tile_in
 from .jobs import Job, exists, receive_job
-from .products import (
-    as_left_operand,
-    left_operand_layout,
-    memory_layout,
-    product_layout,
-    start_product,
-    zeros,
-)
+from .products import left_operand_layout, memory_layout, product_layout, start_product, zeros
+
+
+class Turns(NamedTuple):
+    job: gl.tensor
+    step: gl.tensor
+    ring: gl.tensor
+    pairs: gl.tensor
 
 
 @gluon.jit
-def _own(tile: gl.shared_memory_descriptor, GROUP: gl.constexpr) -> gl.shared_memory_descriptor:
-    return tile.slice(GROUP * GROUP_KEYS, GROUP_KEYS)
+def _keys_and_values(
+    buffers: Buffers, pair: gl.tensor, zero: gl.tensor, C: gl.constexpr
+) -> tuple[gl.shared_memory_descriptor, gl.shared_memory_descriptor]:
+    keys, values = keys_and_values(buffers, pair, zero, C)
+    return keys.reshape([C.tile_rows, C.head_dim]), values.reshape([C.tile_rows, C.head_dim])
 
 
 @gluon.jit
@@ -54,175 +56,146 @@ def _clear_rows_before(tile: gl.shared_memory_descriptor, end: gl.tensor) -> Non
 
 
 @gluon.jit
-def _mask(weights: gl.tensor, place: Place, first_key: gl.tensor, row: gl.tensor) -> gl.tensor:
-    sequence = place.sequence
+def _first_masked_row(job: Job, first_key: gl.tensor) -> gl.tensor:
+    """After the interior. Rows past the span need no mask, since their shifts clear them."""
+    sequence, span = job.place.sequence, job.span
+    is_whole = (sequence.key_start <= first_key) & (first_key + GROUP_KEYS <= sequence.key_length)
+    is_seen_by_last_row = span.end - 1 + sequence.band_low <= first_key
+    end = gl.where(is_seen_by_last_row, span.end, span.interior_end)
+    return gl.where(is_whole, end, span.interior_begin)
+
+
+@gluon.jit
+def _mask(weights: gl.tensor, job: Job, first_key: gl.tensor, row: gl.tensor) -> gl.tensor:
+    """One side at a time, as in forward."""
+    sequence = job.place.sequence
     keys = first_key + gl.arange(0, weights.shape[0], gl.SliceLayout(1, weights.type.layout))
     start, end = visible_range(transposed(sequence), keys)
     end = gl.where(key_is_kept(keys, sequence.key_start, sequence.key_length), end, 0)
     rows = gl.arange(0, weights.shape[1], gl.SliceLayout(0, weights.type.layout))
-    return mask_columns(weights, rows, start - row, end - row, 0.0)
+    far = gl.full_like(keys, 2 * weights.shape[1])
+    weights = mask_columns(weights, rows, -far, end - row, 0.0)
+    if row < job.span.interior_begin:
+        weights = mask_columns(weights, rows, start - row, far, 0.0)
+    return weights
 
 
 @gluon.jit
-def _write_query_grads(
+def _end_job(
     buffers: Buffers,
-    outlet: Outlet,
-    outlet_turn: gl.tensor,
-    key_slot: gl.tensor,
-    turn: gl.tensor,
+    turns: Turns,
+    totals: gl.tuple,
+    scoring: Scoring,
     GROUP: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    """This group's share of the step `turn`, in the order of `column_summed_at`."""
-    ROWS: gl.constexpr = C.tile_keys
-    COLUMNS: gl.constexpr = outlet.tiles.shape[4]
-    keys = tile_in(buffers.key_tiles, key_slot).slice(GROUP * COLUMNS % C.head_dim, COLUMNS, 1)
-    score_grads = buffers.score_grad_tiles.index(turn & 1).permute([1, 0])
-    product = start_product(score_grads, keys, product_layout(4, gl.num_warps() // 4, COLUMNS))
-    await_empty(outlet.ring, outlet_turn)
-    runs = warpgroup_mma_wait(0, deps=[product]).reshape([ROWS, COLUMNS // 32, 4, 2, 4])
-    tile_in(outlet.tiles, 0).store(runs.permute([0, 1, 3, 2, 4]).reshape([ROWS, COLUMNS]))
-
-
-@gluon.jit
-def _hand_over(outlet: Outlet, outlet_turn: gl.tensor, is_filled: gl.tensor) -> gl.tensor:
-    fence_async_shared()
-    barrier()
-    mbarrier.arrive(outlet.ring.filled.index(0), pred=is_filled)
-    return gl.where(is_filled, outlet_turn ^ 1, outlet_turn)
-
-
-@gluon.jit
-def _write_totals(outlet: Outlet, outlet_turn: gl.tensor, totals: gl.tuple) -> gl.tensor:
-    """dV and dK: both at once, if the outlet holds them."""
-    WIDTH: gl.constexpr = totals[0].shape[1]
-    tiles = as_tiles_of(outlet.tiles, WIDTH, totals[0].dtype)
-    AT_ONCE: gl.constexpr = tiles.shape[0]
-    for first in gl.static_range(0, 2, AT_ONCE):
-        await_empty(outlet.ring, outlet_turn)
-        for slot in gl.static_range(AT_ONCE):
-            tile_in(tiles, slot).store(totals[first + slot])
-        outlet_turn = _hand_over(outlet, outlet_turn, True)
-    return outlet_turn
+    DTYPE: gl.constexpr = buffers.tiles.dtype
+    key_pair, last = pair_at(turns.pairs, C.stages), turns.step - 1
+    if C.tile_rows > GROUP_KEYS:
+        mbarrier.wait(buffers.step_done, last & 1)
+        if has_share(last, GROUP, C):
+            keys, _ = _keys_and_values(buffers, key_pair, 0, C)
+            share = start_query_grads(buffers, keys, last, GROUP)
+            write_query_grads(buffers, share, last, 0, GROUP, C)
+            hand_over(buffers.outlet_ring, GROUP)
+    mbarrier.arrive(buffers.job_done)
+    key_grads, value_grads = (totals[0] * scoring.scale).to(DTYPE), totals[1].to(DTYPE)
+    mbarrier.wait(buffers.job_done, turns.job & 1)
+    tile_in(buffers.value_grad_tiles, GROUP).store(value_grads)
+    tile_in(buffers.tiles, key_pair + GROUP).store(key_grads)
+    hand_over(buffers.totals_ring, 0)
 
 
 @gluon.jit
 def _visit_rows(
     job: Job,
-    key_slot: gl.tensor,
-    turn: gl.tensor,
+    turns: Turns,
     buffers: Buffers,
-    outlet: Outlet,
-    outlet_turn: gl.tensor,
     heads: gl.tensor,
     scoring: Scoring,
     GROUP: gl.constexpr,
     C: gl.constexpr,
-) -> tuple[gl.tensor, gl.tensor]:
-    DTYPE: gl.constexpr = buffers.key_tiles.dtype
+) -> Turns:
     # At D 256 the totals fill the registers of eight warps, which are then the only group.
     ACROSS: gl.constexpr = gl.num_warps() // 4
     HOLDS_KEYS: gl.constexpr = C.head_dim == 64
     of_scores: gl.constexpr = product_layout(4, ACROSS, C.tile_keys)
     by_row: gl.constexpr = gl.SliceLayout(0, of_scores)
 
+    ring = buffers.ring
+    release(ring, await_filled(ring, turns.ring))
+    pairs = given_to_keys(turns.pairs, ring, turns.ring, C)
+    key_pair, ring_turn, turn = pair_at(pairs, C.stages), next_turn(ring, turns.ring), turns.step
+    if ACROSS == 1:
+        await_filled(buffers.value_ring, turns.job & 1)
+
     # dQ mixes the keys, so padded ones must be zeros, and their tile is masked throughout.
-    sequence, first_key, span = job.place.sequence, job.place.first + GROUP * GROUP_KEYS, job.span
-    keys = _own(tile_in(buffers.key_tiles, key_slot), GROUP)
-    values = _own(tile_in(buffers.value_tiles, key_slot), GROUP)
-    if first_key < sequence.key_start:
-        _clear_rows_before(keys, sequence.key_start - first_key)
-        _clear_rows_before(values, sequence.key_start - first_key)
+    key_start, first_key = job.place.sequence.key_start, job.place.first + GROUP * GROUP_KEYS
+    keys, values = _keys_and_values(buffers, key_pair, 0, C)
+    keys, values = own_keys(keys, GROUP), own_keys(values, GROUP)
+    if first_key < key_start:
+        _clear_rows_before(keys, key_start - first_key)
+        _clear_rows_before(values, key_start - first_key)
         fence_async_shared()
         barrier()
-    is_whole = (sequence.key_start <= first_key) & (first_key + GROUP_KEYS <= sequence.key_length)
-    interior_end = gl.where(is_whole, span.interior_end, span.interior_begin)
+    first_masked_row = _first_masked_row(job, first_key)
     if HOLDS_KEYS:
         keys = keys.load(left_operand_layout(of_scores))
         values = values.load(left_operand_layout(of_scores))
+        fence_async_shared()
+        release(buffers.value_ring, 0)
 
-    key_total = zeros(GROUP_KEYS, C.head_dim, product_layout(4, ACROSS, C.head_dim))
-    value_total = key_total
-    step = first_step(job, heads)
-    for number in range(count_steps(job, heads, C)):
+    totals = (zeros(GROUP_KEYS, C.head_dim, product_layout(4, ACROSS, C.head_dim)),) * 2
+    step, steps = first_step(job, heads, C), count_steps(job, heads, C)
+    for number in loop(steps, disable_licm=not HOLDS_KEYS):
         # Were it plainly 0, each operand's address would hold two registers for the whole loop.
         zero = (step.row < 0).to(gl.int32)
-        own_keys, own_values = keys, values
+        all_keys, all_values = _keys_and_values(buffers, key_pair, zero, C)
+        left = keys, values
         if not HOLDS_KEYS:
-            own_keys = _own(tile_in(buffers.key_tiles, key_slot + zero), GROUP)
-            own_values = _own(tile_in(buffers.value_tiles, key_slot + zero), GROUP)
-        slot = await_filled(buffers.step_ring, turn)
-        queries, grads = tile_in(buffers.query_tiles, slot), tile_in(buffers.grad_tiles, slot)
+            left = own_keys(all_keys, GROUP), own_keys(all_values, GROUP)
+        slot = await_filled(ring, ring_turn)
+        queries = tile_in(buffers.tiles, pair_at(pairs, slot))
+        grads = tile_in(buffers.tiles, pair_at(pairs, slot) + 1)
         shifts = buffers.shifts.index(slot).load(by_row)[None, :]
-        scores = start_product(own_keys, queries.permute([1, 0]), of_scores)
-        weight_grads = start_product(own_values, grads.permute([1, 0]), of_scores)
+        # The second product starts from these, which spares their registers and the subtraction.
+        deltas = buffers.deltas.index(slot).load(by_row)[None, :]
+        deltas = deltas.broadcast_to(GROUP_KEYS, C.tile_keys)
+        scores = start_product(left[0], queries.permute([1, 0]), of_scores)
+        weight_grads = warpgroup_mma(left[1], grads.permute([1, 0]), deltas, is_async=True)
 
         scores = warpgroup_mma_wait(1, deps=[scores])
         weights = gl.exp2(gl.fma(scores, scoring.scale * LOG2_E, shifts))
-        if (step.row < span.interior_begin) | (step.row >= interior_end):
-            weights = _mask(weights, job.place, first_key + zero, step.row)
-        deltas = buffers.deltas.index(slot).load(by_row)[None, :]
-        score_grad_tile = _own(buffers.score_grad_tiles.index(turn & 1), GROUP)
+        if (step.row < job.span.interior_begin) | (step.row >= first_masked_row):
+            weights = _mask(weights, job, first_key + zero, step.row)
+        # The last job's dV must have left before its memory is written again.
+        is_needed = number == (steps - 1 if HOLDS_KEYS else 0)
+        mbarrier.wait(buffers.totals_ring.emptied.index(0), ~turns.job & 1, is_needed)
+        operands = Operands(turn, slot, queries, grads, all_keys)
         if ACROSS == 2:
-            weight_tile = buffers.score_grad_tiles.index(~turn & 1)
-            weight_tile.store(weights.to(DTYPE))
-            weight_grads = warpgroup_mma_wait(0, deps=[weight_grads])
-            score_grad_tile.store((weights * (weight_grads - deltas)).to(DTYPE))
-            fence_async_shared()
-            barrier()
-            value_sum = warpgroup_mma(weight_tile, grads, value_total, is_async=True)
-            key_sum = warpgroup_mma(score_grad_tile, queries, key_total, is_async=True)
-            key_total, value_total = warpgroup_mma_wait(0, deps=[key_sum, value_sum])
-            release(buffers.step_ring, slot)
-            _write_query_grads(buffers, outlet, outlet_turn, key_slot + zero, turn, GROUP, C)
-            outlet_turn = _hand_over(outlet, outlet_turn, True)
+            totals = add_step_alone(buffers, operands, weights, weight_grads, totals, C)
         else:
-            rounded = as_left_operand(weights.to(DTYPE), value_total)
-            value_sum = warpgroup_mma(rounded, grads, value_total, is_async=True)
-            weight_grads = warpgroup_mma_wait(1, deps=[weight_grads])
-            score_grads = (weights * (weight_grads - deltas)).to(DTYPE)
-            # Past this, the last step's tile is whole, and the one before it has been read.
-            mbarrier.wait(buffers.step_done, ~turn & 1)
-            score_grad_tile.store(score_grads)
-            score_grads = as_left_operand(score_grads, key_total)
-            key_sum = warpgroup_mma(score_grads, queries, key_total, is_async=True)
-            value_total, _ = warpgroup_mma_wait(1, deps=[value_sum, rounded])
+            is_first = number == 0
+            totals = add_step(buffers, operands, weights, weight_grads, totals, is_first, GROUP, C)
+        step, ring_turn = step_after(step, job, heads, C), next_turn(ring, ring_turn)
+        turn += 1
 
-            is_due = has_share(~turn, GROUP, C) & (number > 0)
-            if is_due:
-                _write_query_grads(buffers, outlet, outlet_turn, key_slot + zero, ~turn, GROUP, C)
-            key_total, _ = warpgroup_mma_wait(0, deps=[key_sum, score_grads])
-            outlet_turn = _hand_over(outlet, outlet_turn, is_due)
-            mbarrier.arrive(buffers.step_done)
-            release(buffers.step_ring, slot)
-        step, turn = step_after(step, job, C), next_turn(buffers.step_ring, turn)
-
-    if ACROSS == 1:
-        mbarrier.wait(buffers.step_done, ~turn & 1)
-        if has_share(~turn, GROUP, C):
-            _write_query_grads(buffers, outlet, outlet_turn, key_slot, ~turn, GROUP, C)
-            outlet_turn = _hand_over(outlet, outlet_turn, True)
-    release(buffers.key_ring, key_slot)
-    totals = value_total.to(DTYPE), (key_total * scoring.scale).to(DTYPE)
-    return turn, _write_totals(outlet, outlet_turn, totals)
+    if ACROSS == 1 and not HOLDS_KEYS:
+        mbarrier.arrive(buffers.value_ring.emptied.index(0))
+    turns = Turns(turns.job, turn & 3, ring_turn, pairs)
+    _end_job(buffers, turns, totals, scoring, GROUP, C)
+    return turns
 
 
 @gluon.jit
 def compute_keys(
-    buffers: Buffers,
-    outlet: Outlet,
-    heads: gl.tensor,
-    scoring: Scoring,
-    GROUP: gl.constexpr,
-    C: gl.constexpr,
+    buffers: Buffers, heads: gl.tensor, scoring: Scoring, GROUP: gl.constexpr, C: gl.constexpr
 ) -> None:
-    key_turn, step_turn, outlet_turn = heads * 0, heads * 0, heads * 0
-    job, job_turn = receive_job(buffers.jobs, heads * 0)
+    zero = heads * 0
+    turns = Turns(zero, zero, zero, first_pairs(zero))
+    job, job_turn = receive_job(buffers.jobs, zero)
     # Addresses hoisted out of this loop would be spilled.
     while condition(exists(job), disable_licm=True):
-        key_slot = await_filled(buffers.key_ring, key_turn)
-        key_turn = next_turn(buffers.key_ring, key_turn)
-        step_turn, outlet_turn = _visit_rows(
-            job, key_slot, step_turn, buffers, outlet, outlet_turn, heads, scoring, GROUP, C
-        )
+        turns = _visit_rows(job, turns, buffers, heads, scoring, GROUP, C)
+        turns = Turns(job_turn, turns.step, turns.ring, turns.pairs)
         job, job_turn = receive_job(buffers.jobs, job_turn)

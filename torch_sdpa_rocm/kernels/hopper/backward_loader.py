@@ -7,9 +7,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..arguments import Rows, RowValues, Shape
+from ..gradients import load_row_terms
 from ..schedule import Place, key_rows, values_of_head
-from .backward_jobs import Buffers, Step, count_steps, first_step, rows_of, step_after
-from .channel import along_lanes, await_empty, next_turn
+from .backward_buffers import Buffers, first_pairs, given_to_keys, keys_and_values, pair_at
+from .backward_jobs import GROUP_KEYS, Step, count_steps, first_step, rows_of, step_after
+from .channel import Ring, along_lanes, await_empty, next_turn
 from .copy_engine import Described, barrier, describe, start_load
 from .jobs import Job, ask_for_job, exists, receive_job
 
@@ -19,8 +21,6 @@ NOTICE = gl.constexpr(4)
 
 class Sources(NamedTuple):
     query: Described
-    key: Described
-    value: Described
     grad_output: Described
     shifts: RowValues
     deltas: RowValues
@@ -28,34 +28,40 @@ class Sources(NamedTuple):
 
 @gluon.jit
 def _load_step(
-    sources: Sources, buffers: Buffers, turn: gl.tensor, job: Job, step: Step, C: gl.constexpr
-) -> gl.tensor:
+    sources: Sources,
+    buffers: Buffers,
+    pairs: gl.tensor,
+    turn: gl.tensor,
+    job: Job,
+    step: Step,
+    C: gl.constexpr,
+) -> None:
     rows = step.row + gl.arange(0, C.tile_keys, along_lanes(1))
-    is_live = rows < job.span.end
-    shifts = gl.load(values_of_head(sources.shifts, job.place, step.head) + rows, is_live, 0.0)
-    deltas = gl.load(values_of_head(sources.deltas, job.place, step.head) + rows, is_live, 0.0)
-    slot = await_empty(buffers.step_ring, turn)
-    filled, query, grads = buffers.step_ring.filled.index(slot), sources.query, sources.grad_output
-    start_load(query, rows_of(query.tensor, step, job), filled, buffers.query_tiles.index(slot))
-    start_load(grads, rows_of(grads.tensor, step, job), filled, buffers.grad_tiles.index(slot))
-    buffers.shifts.index(slot).store(-shifts)
-    buffers.deltas.index(slot).store(deltas)
+    shifts = values_of_head(sources.shifts, job.place, step.head)
+    deltas = values_of_head(sources.deltas, job.place, step.head)
+    terms = load_row_terms(shifts, deltas, rows, job.span.end, True)
+    slot = await_empty(buffers.ring, turn)
+    filled, query, grads = buffers.ring.filled.index(slot), sources.query, sources.grad_output
+    pair = pair_at(pairs, slot)
+    start_load(query, rows_of(query.tensor, step, job), filled, buffers.tiles.index(pair))
+    start_load(grads, rows_of(grads.tensor, step, job), filled, buffers.tiles.index(pair + 1))
+    buffers.shifts.index(slot).store(-terms.shift)
+    buffers.deltas.index(slot).store(-terms.delta)
     barrier()
     mbarrier.expect(filled, 2 * query.descriptor.block_type.nbytes)
-    return next_turn(buffers.step_ring, turn)
+    mbarrier.arrive(buffers.ring.emptied.index(slot))
 
 
 @gluon.jit
-def _load_keys(sources: Sources, buffers: Buffers, turn: gl.tensor, place: Place) -> gl.tensor:
-    end = place.sequence.key_length
-    keys = key_rows(sources.key.tensor, place, place.head, place.first, end)
-    values = key_rows(sources.value.tensor, place, place.head, place.first, end)
-    slot = await_empty(buffers.key_ring, turn)
-    filled = buffers.key_ring.filled.index(slot)
-    mbarrier.expect(filled, 2 * sources.key.descriptor.block_type.nbytes)
-    start_load(sources.key, keys, filled, buffers.key_tiles.index(slot))
-    start_load(sources.value, values, filled, buffers.value_tiles.index(slot))
-    return next_turn(buffers.key_ring, turn)
+def _load_keys(
+    sources: gl.tuple, tiles: gl.tuple, ring: Ring, turn: gl.tensor, place: Place
+) -> None:
+    filled = ring.filled.index(await_empty(ring, turn))
+    mbarrier.expect(filled, len(sources) * sources[0].descriptor.block_type.nbytes)
+    for index in gl.static_range(len(sources)):
+        source, end = sources[index], place.sequence.key_length
+        keys = key_rows(source.tensor, place, place.head, place.first, end)
+        start_load(source, keys, filled, tiles[index])
 
 
 @gluon.jit
@@ -70,27 +76,28 @@ def load_jobs(
     shape: Shape,
     C: gl.constexpr,
 ) -> None:
-    HAS_SPARE_SLOT: gl.constexpr = buffers.key_tiles.shape[0] > 1
+    GROUPS: gl.constexpr = C.tile_rows // GROUP_KEYS
     heads = shape.heads_per_key_head
     sources = Sources(
         describe(query, C.tile_keys, C.head_dim),
-        describe(key, C.tile_rows, C.head_dim),
-        describe(value, C.tile_rows, C.head_dim),
         describe(grad_output, C.tile_keys, C.head_dim),
         shifts,
         deltas,
     )
-    key_turn, step_turn = heads * 0, heads * 0
-    job, job_turn = receive_job(buffers.jobs, heads * 0)
+    both = describe(key, C.tile_rows, C.head_dim), describe(value, C.tile_rows, C.head_dim)
+    turn, pairs = heads * 0, first_pairs(heads * 0)
+    job, job_turn = receive_job(buffers.jobs, turn)
     while exists(job):
-        step, steps = first_step(job, heads), count_steps(job, heads, C)
-        if HAS_SPARE_SLOT:
-            key_turn = _load_keys(sources, buffers, key_turn, job.place)
+        place, pairs = job.place, given_to_keys(pairs, buffers.ring, turn, C)
+        tiles = keys_and_values(buffers, pair_at(pairs, C.stages), 0, C)
+        _load_keys(both if GROUPS == 1 else both[:1], tiles, buffers.ring, turn, place)
+        turn = next_turn(buffers.ring, turn)
+        step, steps = first_step(job, heads, C), count_steps(job, heads, C)
         for number in range(steps):
             ask_for_job(buffers.jobs, number == gl.maximum(steps - NOTICE, 0))
-            step_turn = _load_step(sources, buffers, step_turn, job, step, C)
-            if not HAS_SPARE_SLOT and number == 0:  # The keys' slot is the last to come free.
-                key_turn = _load_keys(sources, buffers, key_turn, job.place)
-            step = step_after(step, job, C)
+            _load_step(sources, buffers, pairs, turn, job, step, C)
+            if GROUPS > 1 and number == 0:  # V's slot comes free later than the first step's.
+                _load_keys(both[1:], tiles[1:], buffers.value_ring, ~job_turn & 1, place)
+            step, turn = step_after(step, job, heads, C), next_turn(buffers.ring, turn)
         job, job_turn = receive_job(buffers.jobs, job_turn)
     buffers.is_loading.store(gl.zeros([1], gl.int32, along_lanes(1)))

@@ -1,82 +1,135 @@
-"""The warp of the backward kernel that sends the groups' results to memory."""
+"""The warp of the backward kernel that sends the groups' results to memory.
 
-from typing import NamedTuple
+Where a head's first job visits all rows, it stores its dQ and the others add theirs behind it. That
+job was dealt before them, so it is running, and it waits for none.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from ..accumulator import jobs_done
-from ..arguments import FloatRows, Rows, Shape, Tally
+from ..accumulator import first_job_stores, jobs_done, steps_stored
+from ..arguments import FloatRows, Shape, Tally
 from ..schedule import Place, key_rows
 from ..tiles import Matrix
-from .backward_jobs import GROUP_KEYS, count_steps, first_step, has_share, rows_of, step_after
-from .channel import Mailbox, await_filled, release
-from .copy_engine import as_tiles_of, await_writes, describe, start_adding, start_store
-from .jobs import clear_tile, exists, receive_job
+from .backward_buffers import Buffers, first_pairs, given_to_keys, pair_at
+from .backward_jobs import (
+    GROUP_KEYS,
+    Gradients,
+    Step,
+    count_steps,
+    first_step,
+    has_share,
+    rows_of,
+    share_phase,
+    step_after,
+)
+from .channel import along_lanes, await_filled, release, uniform
+from .copy_engine import Described, await_writes, barrier, describe, start_adding, start_store
+from .jobs import Job, exists, receive_job
 
-
-class Results(NamedTuple):
-    grad_key: Rows
-    grad_value: Rows
-    tally: Tally
+# The first job counts its stores this many steps at a time: a fence takes nearly as long as a step.
+REPORTED_STEPS = gl.constexpr(4)
 
 
 @gluon.jit
-def clear_keys(results: Results, place: Place, shape: Shape, C: gl.constexpr) -> None:
-    gl.atomic_add(jobs_done(results.tally, place.batch, place.head, shape), 1, sem="relaxed")
-    clear_tile(key_rows(results.grad_key, place, place.head, place.first, place.keys), C)
-    clear_tile(key_rows(results.grad_value, place, place.head, place.first, place.keys), C)
+def _steps_needed(job: Job, step: Step, heads: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """Of the head's first job, to have stored this step's rows."""
+    tiles_above = (job.place.sequence.query_length - 1) // C.tile_keys - step.row // C.tile_keys
+    return (tiles_above - job.place.head) * heads + step.head + 1
+
+
+@gluon.jit
+def _send_sums(
+    buffers: Buffers,
+    sums: Described,
+    job: Job,
+    step_turn: gl.tensor,
+    stored: gl.tensor,
+    heads: gl.tensor,
+    C: gl.constexpr,
+) -> None:
+    GROUPS: gl.constexpr = C.tile_rows // GROUP_KEYS
+    is_led = first_job_stores(job.place.sequence, C)
+    stores = is_led & (job.place.first == 0)
+    step, steps = first_step(job, heads, C), count_steps(job, heads, C)
+    known = gl.where(is_led & ~stores, 0, 0x7FFFFFFF)
+    for number in range(steps):
+        while known < _steps_needed(job, step, heads, C):
+            known = uniform(gl.atomic_add(stored, 0, sem="acquire"))
+        rows = rows_of(sums.tensor, step, job)
+        for group in gl.static_range(GROUPS):
+            if has_share(step_turn + number, group, C):
+                ring, tile = buffers.outlet_ring, buffers.outlet_tiles.index(group)
+                share = Matrix(rows.data + group * 64 % C.head_dim, rows.row_stride, rows.rows)
+                mbarrier.wait(ring.filled.index(group), share_phase(step_turn + number, C))
+                if stores:
+                    start_store(sums, share, tile)
+                else:
+                    start_adding(sums, share, tile)
+                tma.store_wait(0)
+                release(ring, group)
+        if stores & (number % REPORTED_STEPS == REPORTED_STEPS - 1) & (number < steps - 1):
+            await_writes()
+            gl.atomic_add(stored, REPORTED_STEPS, sem="release")
+        step = step_after(step, job, heads, C)
+
+
+@gluon.jit
+def _send_total(
+    tiles: gl.shared_memory_descriptor,
+    target: Described,
+    pair: gl.tensor,
+    place: Place,
+    C: gl.constexpr,
+) -> None:
+    for group in gl.static_range(C.tile_rows // GROUP_KEYS):
+        first = place.first + group * GROUP_KEYS
+        keys = key_rows(target.tensor, place, place.head, first, place.keys)
+        start_store(target, keys, tiles.index(pair + group))
+    tma.store_wait(0)
+    barrier()
+
+
+@gluon.jit
+def _report_done(tally: Tally, place: Place, steps: gl.tensor, shape: Shape) -> None:
+    """Both counts in one instruction, which takes one fence."""
+    words = gl.arange(0, 2, along_lanes(1))
+    amounts = gl.where(words == 0, 1, gl.where(place.first == 0, steps, 0))
+    await_writes()
+    barrier()
+    gl.atomic_add(jobs_done(tally, place.batch, place.head, shape) + words, amounts, sem="release")
 
 
 @gluon.jit
 def empty_outlets(
-    jobs: Mailbox,
-    outlets: gl.tuple,
+    buffers: Buffers,
     accumulator: FloatRows,
-    results: Results,
+    gradients: Gradients,
+    tally: Tally,
     shape: Shape,
     C: gl.constexpr,
 ) -> None:
-    GROUPS: gl.constexpr = len(outlets)
-    COLUMNS: gl.constexpr = outlets[0].tiles.shape[4]
-    DTYPE: gl.constexpr = results.grad_key.data.dtype.element_ty
-    AT_ONCE: gl.constexpr = 2 * COLUMNS // C.head_dim  # of dV and dK, in an outlet
-    sums = describe(accumulator, C.tile_keys, COLUMNS)
-    gradients = (
-        describe(results.grad_value, GROUP_KEYS, C.head_dim),
-        describe(results.grad_key, GROUP_KEYS, C.head_dim),
-    )
-    heads = shape.heads_per_key_head
-    # Bit g of `turns` is that of group g's outlet.
-    step_turn, turns = heads * 0, heads * 0
-    job, job_turn = receive_job(jobs, heads * 0)
+    sums = describe(accumulator, C.tile_keys, buffers.outlet_tiles.shape[4])
+    key_grads = describe(gradients.key, GROUP_KEYS, C.head_dim)
+    value_grads = describe(gradients.value, GROUP_KEYS, C.head_dim)
+    heads, ring = shape.heads_per_key_head, buffers.ring
+    turn, step_turn, pairs = heads * 0, heads * 0, first_pairs(heads * 0)
+    job, job_turn = receive_job(buffers.jobs, turn)
+    if exists(job):
+        mbarrier.arrive(ring.emptied.index(await_filled(ring, turn)))
     while exists(job):
-        place, step = job.place, first_step(job, heads)
-        for _ in range(count_steps(job, heads, C)):
-            rows = rows_of(accumulator, step, job)
-            for group in gl.static_range(GROUPS):
-                if has_share(step_turn, group, C):
-                    corner = rows.data + group * COLUMNS % C.head_dim
-                    share = Matrix(corner, rows.row_stride, rows.rows)
-                    await_filled(outlets[group].ring, turns >> group & 1)
-                    start_adding(sums, share, outlets[group].tiles.index(0))
-                    tma.store_wait(0)
-                    release(outlets[group].ring, 0)
-                    turns ^= 1 << group
-            step, step_turn = step_after(step, job, C), step_turn ^ 1
-        for first in gl.static_range(0, 2, AT_ONCE):
-            for group in gl.static_range(GROUPS):
-                tiles = as_tiles_of(outlets[group].tiles, C.head_dim, DTYPE)
-                first_key = place.first + group * GROUP_KEYS
-                await_filled(outlets[group].ring, turns >> group & 1)
-                for slot in gl.static_range(AT_ONCE):
-                    target = gradients[first + slot]
-                    keys = key_rows(target.tensor, place, place.head, first_key, place.keys)
-                    start_store(target, keys, tiles.index(slot))
-                tma.store_wait(0)
-                release(outlets[group].ring, 0)
-                turns ^= 1 << group
-        await_writes()
-        gl.atomic_add(jobs_done(results.tally, place.batch, place.head, shape), 1, sem="release")
-        job, job_turn = receive_job(jobs, job_turn)
+        place, steps = job.place, count_steps(job, heads, C)
+        stored = steps_stored(tally, place.batch, place.head, shape)
+        pairs = given_to_keys(pairs, ring, turn, C)
+        _send_sums(buffers, sums, job, step_turn, stored, heads, C)
+        step_turn, turn = (step_turn + steps) & 3, (turn + steps + 1) % (2 * C.stages)
+
+        await_filled(buffers.totals_ring, ~job_turn & 1)
+        _send_total(buffers.value_grad_tiles, value_grads, 0, place, C)
+        mbarrier.arrive(buffers.totals_ring.emptied.index(0))
+        _send_total(buffers.tiles, key_grads, pair_at(pairs, C.stages), place, C)
+        job, job_turn = receive_job(buffers.jobs, job_turn)
+        if exists(job):  # Its K has left this job's pair to the slot.
+            mbarrier.arrive(ring.emptied.index(await_filled(ring, turn)))
+        _report_done(tally, place, steps, shape)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from .copy_engine import barrier
 
@@ -20,15 +20,34 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
-def open_ring(SLOTS: gl.constexpr, READERS: gl.constexpr) -> Ring:
+def open_barrier(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    arrivals = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    mbarrier.init(arrivals, count=COUNT)
+    return arrivals
+
+
+@gluon.jit
+def open_ring(SLOTS: gl.constexpr, READERS: gl.constexpr, WRITERS: gl.constexpr = 1) -> Ring:
     ring = Ring(
         gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout()),
     )
     for slot in gl.static_range(SLOTS):
-        mbarrier.init(ring.filled.index(slot), count=1)
+        mbarrier.init(ring.filled.index(slot), count=WRITERS)
         mbarrier.init(ring.emptied.index(slot), count=READERS)
     return ring
+
+
+@gluon.jit
+def close_ring(ring: Ring) -> None:
+    """A barrier that is never closed may lose its memory to a tile, as soon as it is unused.
+
+    The chip then writes the barrier over that tile when it switches to another process.
+    """
+    SLOTS: gl.constexpr = ring.filled.shape[0]
+    for slot in gl.static_range(SLOTS):
+        mbarrier.invalidate(ring.filled.index(slot))
+        mbarrier.invalidate(ring.emptied.index(slot))
 
 
 @gluon.jit
@@ -63,6 +82,14 @@ def release(ring: Ring, slot: gl.tensor, pred: gl.tensor = True) -> None:
 
 
 @gluon.jit
+def hand_over(ring: Ring, slot: gl.tensor) -> None:
+    """Of a slot that the group has written, to the copy engine."""
+    fence_async_shared()
+    barrier()
+    mbarrier.arrive(ring.filled.index(slot))
+
+
+@gluon.jit
 def uniform(value: gl.tensor) -> gl.tensor:
     """The shuffle changes nothing, but lets all that follows from it live in uniform registers."""
     shuffle: gl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
@@ -86,9 +113,13 @@ def along_lanes(warps: int) -> gl.BlockedLayout:
 def open_mailbox(READERS: gl.constexpr) -> Mailbox:
     layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     words = gl.allocate_shared_memory(gl.int32, [MESSAGES * MESSAGE_WORDS, 1], layout)
-    wanted = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
-    mbarrier.init(wanted, count=1)
-    return Mailbox(open_ring(MESSAGES, READERS), words, wanted)
+    return Mailbox(open_ring(MESSAGES, READERS), words, open_barrier(1))
+
+
+@gluon.jit
+def close_mailbox(mailbox: Mailbox) -> None:
+    close_ring(mailbox.ring)
+    mbarrier.invalidate(mailbox.wanted)
 
 
 @gluon.jit

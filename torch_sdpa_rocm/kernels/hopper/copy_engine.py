@@ -1,5 +1,6 @@
 """The copy engine (TMA), under names that do not change between Triton's releases."""
 
+import math
 from typing import Any, NamedTuple
 
 from triton._C.libtriton import ir
@@ -41,13 +42,12 @@ def allocate_tiles(
 
 
 @builtin
-def as_tiles_of(tiles: Any, width: Any, dtype: Any, _semantic: Any = None) -> Any:
-    """The same memory, as tiles with as many rows."""
-    width, dtype, rows = _unwrap_if_constexpr([width, dtype, tiles.shape[3]])
-    row_bits = tiles.shape[0] * tiles.shape[4] * tiles.dtype.primitive_bitwidth
-    shape = [row_bits // (width * dtype.primitive_bitwidth), 1, 1, rows, width]
+def as_tiles_of(tiles: Any, rows: Any, width: Any, _semantic: Any = None) -> Any:
+    """The same memory, as tiles of another shape."""
+    rows, width = _unwrap_if_constexpr([rows, width])
+    shape = [math.prod(tiles.shape) // (rows * width), 1, 1, rows, width]
     reinterpret = getattr(tiles, "reinterpret", None) or tiles._reinterpret
-    return reinterpret(dtype, shape, swizzled.fn(dtype, 4), _semantic=_semantic)
+    return reinterpret(tiles.dtype, shape, swizzled.fn(tiles.dtype, 4), _semantic=_semantic)
 
 
 @gluon.jit

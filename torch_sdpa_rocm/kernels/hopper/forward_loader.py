@@ -8,7 +8,16 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..arguments import Rows, Shape
 from ..schedule import key_rows, query_rows
-from .channel import Mailbox, Ring, await_empty, next_turn, open_mailbox, open_ring
+from .channel import (
+    Mailbox,
+    Ring,
+    await_empty,
+    close_mailbox,
+    close_ring,
+    next_turn,
+    open_mailbox,
+    open_ring,
+)
 from .copy_engine import Described, allocate_tiles, describe, start_load
 from .jobs import Job, ask_for_job, exists, receive_job
 
@@ -38,6 +47,14 @@ def open_buffers(DTYPE: gl.constexpr, C: gl.constexpr) -> Buffers:
         Feed(open_ring(C.stages, GROUPS), allocate_tiles(C.stages, C.tile_keys, C.head_dim, DTYPE)),
         Feed(open_ring(C.stages, GROUPS), allocate_tiles(C.stages, C.tile_keys, C.head_dim, DTYPE)),
     )
+
+
+@gluon.jit
+def close_buffers(buffers: Buffers) -> None:
+    close_mailbox(buffers.jobs)
+    close_ring(buffers.query.ring)
+    close_ring(buffers.key.ring)
+    close_ring(buffers.value.ring)
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""The warp that takes jobs from the queue. It clears the tiles that are padding by itself."""
+"""The warp that takes jobs from the queue, and what it hands to the others."""
 
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..arguments import Queue
 from ..bounds import KeySpan, Sequence, key_span, row_span
+from ..chaining import await_earlier_kernel
 from ..schedule import Batch, Place, place_in, tiles_per_head
 from ..tiles import Matrix
 from .channel import MESSAGE_WORDS, Mailbox, receive, send, uniform
@@ -22,6 +23,22 @@ class Job(NamedTuple):
 
     place: Place
     span: KeySpan
+
+
+@gluon.jit
+def job_at(index: gl.tensor, batch: Batch, OF_KEYS: gl.constexpr, C: gl.constexpr) -> Job:
+    place = place_in(index, batch, batch.work, OF_KEYS, C)
+    if OF_KEYS:
+        span = row_span(place.sequence, place.first, C)
+    else:
+        span = key_span(place.sequence, place.first, C.tile_rows, C.tile_keys, 1)
+    return Job(place, span)
+
+
+@gluon.jit
+def is_empty(job: Job) -> gl.tensor:
+    """Such a job is never dealt. Another warp writes its zeros, which holds no job up."""
+    return job.span.begin == job.span.end
 
 
 @gluon.jit
@@ -77,29 +94,29 @@ def clear_tile(matrix: Matrix, C: gl.constexpr) -> None:
 
 
 @gluon.jit
+def _take(queue: Queue) -> gl.tensor:
+    return uniform(gl.atomic_add(queue.taken, 1, sem="relaxed"))
+
+
+@gluon.jit
 def deal_jobs(
     mailbox: Mailbox,
     batch: Batch,
     queue: Queue,
-    results: gl.tuple,
-    CLEAR: gl.constexpr,
+    ORDER: gl.constexpr,
     OF_KEYS: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    """`CLEAR` writes the results of a tile that has nothing to compute."""
-    index = gl.program_id(0)
+    """`ORDER` gives the tile at a place in the queue."""
+    await_earlier_kernel()
+    # Backward's jobs wait for earlier ones, so none may belong to a workgroup that has not started.
+    index = _take(queue) if OF_KEYS else gl.program_id(0)
     turn = index * 0
     while index < batch.work.pairs * tiles_per_head(batch.shape, OF_KEYS, C):
-        place = place_in(index, batch, batch.work, OF_KEYS, C)
-        if OF_KEYS:
-            span = row_span(place.sequence, place.first, C)
-        else:
-            span = key_span(place.sequence, place.first, C.tile_rows, C.tile_keys, 1)
-        if span.begin == span.end:
-            CLEAR(results, place, batch.shape, C)
-        else:
+        job = job_at(ORDER(index, batch, C), batch, OF_KEYS, C)
+        if not is_empty(job):
             phase = turn & 1
-            turn = send(mailbox, turn, _to_message(Job(place, span), OF_KEYS))
+            turn = send(mailbox, turn, _to_message(job, OF_KEYS))
             mbarrier.wait(mailbox.wanted, phase)
-        index = gl.num_programs(0) + uniform(gl.atomic_add(queue.taken, 1, sem="relaxed"))
+        index = _take(queue) + (0 if OF_KEYS else gl.num_programs(0))
     send(mailbox, turn, _to_message(no_job(turn * 0), OF_KEYS))
