@@ -13,6 +13,7 @@ void run_queued(const Problem& problem, const Plan& plan, KernelLaunch& launch) 
   const bool ranks = ranks_queue(problem, /*is_backward=*/false);
   launch.add_inputs();
   launch.add_queue(ranks);
+  launch.reserve_scratch(plan, launch.workgroups_for_queue(plan));
   launch.run(*opening, ranks ? problem.batch : 1);
   launch.run_from_queue(plan);
 }

@@ -48,6 +48,7 @@ bool try_hopper(const Problem& problem, const Backward& backward, const Gradient
   launch.arguments.tally = {.jobs = counters + workgroups,
                             .rows = counters,
                             .workgroups = static_cast<int32_t>(workgroups)};
+  launch.reserve_scratch(*for_all, workgroups);
 
   launch.run_on_tiles(*begin);
   launch.run_from_queue(*for_all, /*of_keys=*/true);

@@ -216,12 +216,16 @@ void KernelLaunch::set_slice(int64_t first, int64_t pairs, int64_t heads, int64_
                     static_cast<int32_t>(per_die), arguments.work.order};
 }
 
-void KernelLaunch::run(const Plan& plan, int64_t workgroups, bool starts_early) {
+void KernelLaunch::reserve_scratch(const Plan& plan, int64_t workgroups) {
   if (workgroups * plan.shape.scratch_bytes > scratch_bytes_) {
     scratch_bytes_ = workgroups * plan.shape.scratch_bytes;
     owned_.push_back(at::empty({scratch_bytes_}, problem_.query.options().dtype(at::kByte)));
     arguments.global_scratch = pointer("the workspace", owned_.back(), true);
   }
+}
+
+void KernelLaunch::run(const Plan& plan, int64_t workgroups, bool starts_early) {
+  reserve_scratch(plan, workgroups);
   c10::SmallVector<void*, 64> pointers;
   for (const size_t offset : plan.argument_offsets) {
     pointers.push_back(reinterpret_cast<char*>(&arguments) + offset);

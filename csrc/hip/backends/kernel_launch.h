@@ -35,6 +35,9 @@ class KernelLaunch {
   void order_by_length();
   // Makes room for a queue, for the sequences' order, and for more counters, which it returns.
   int32_t* add_queue(bool has_order, int64_t counters = 0);
+  // A kernel that starts early writes its scratch at once. So reserve that before launching the one
+  // that it overlaps: memory allocated later may still be in use, or being filled, on the stream.
+  void reserve_scratch(const Plan& plan, int64_t workgroups);
   // The run of (batch, head) pairs that the next launch covers.
   void set_slice(int64_t first, int64_t pairs, int64_t heads, int64_t per_die = 1);
 
