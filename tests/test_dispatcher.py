@@ -11,6 +11,8 @@ from support.checks import assert_accurate, check_call, random_inputs
 from support.mock_hip import (
     DEVICES,
     GLOBAL_CAPTURE_MODE,
+    MI300A,
+    PARTITION,
     architecture,
     device_of,
     skip_unless_buildable,
@@ -21,6 +23,7 @@ from torch_sdpa_rocm import attention, explain
 from torch_sdpa_rocm._commands import info
 from torch_sdpa_rocm._extension import native
 from torch_sdpa_rocm.generator.targets import AMD_ARCHITECTURES
+from torch_sdpa_rocm.testing import _emulator
 
 
 @pytest.mark.parametrize("dim", [64, 128])
@@ -31,6 +34,20 @@ def test_each_target_runs_what_explain_names(hip, name, dim):
     with hip.standing_in(device_of(name)):
         check_call(*inputs, key_lengths=[300, 131], query_lengths=[17, 290], is_causal=True)
         assert {launch.kernel for launch in hip.launches} == set(explain(*inputs).kernels)
+
+
+@pytest.mark.parametrize("is_hip_6", [False, True])
+def test_the_count_of_xcds(hip, tmp_path, is_hip_6):
+    library = tmp_path / "libhip.so"  # A GPU is opened once for each path.
+    library.symlink_to(hip.library)
+    hip.failing = {"hipDeviceGetAttribute"} if is_hip_6 else set()
+    devices = 0, MI300A, PARTITION, 5, 6
+    assert [native.open_stand_in(str(library), index).xcds for index in devices] == [8, 6, 1, 4, 1]
+    assert hip.calls["hipGetLastError"] == len(devices) * is_hip_6
+
+
+def test_the_emulator_stands_for_whole_chips():
+    assert [native.open_stand_in(_emulator.__file__, index).xcds for index in range(3)] == [8] * 3
 
 
 def test_another_device_is_current_only_during_the_call(hip):

@@ -36,6 +36,7 @@ def test_declarations_match_the_headers(runtime):
         ("hip", "before[132]", "before[128]"),
         ("hip", "kCaptureStatusNone = 0", "kCaptureStatusNone = 1"),
         ("hip", "kCaptureModeRelaxed = 2", "kCaptureModeRelaxed = 1"),
+        ("hip", "kNumberOfXccs = 10018", "kNumberOfXccs = 10017"),
         ("cuda", "kMaxDynamicSharedBytes = 8", "kMaxDynamicSharedBytes = 9"),
         ("cuda", "alignas(8) int value", "int value"),
     ],

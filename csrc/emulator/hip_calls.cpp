@@ -25,6 +25,8 @@ struct ihipModule_t {
 
 namespace {
 
+constexpr int kXcds = 8;  // of each whole chip
+
 thread_local int current_device = 0;
 thread_local int last_status = hip::kSuccess;
 thread_local std::string last_reason;
@@ -120,6 +122,14 @@ int hipGetDevicePropertiesR0600(hipDeviceProp_tR0600* result, int device) {
     auto& properties = *reinterpret_cast<hip::DeviceProperties*>(result) = {};
     std::ranges::copy(chip_of(device).name, properties.architecture);
     properties.compute_units = chip_of(device).compute_units;
+  });
+}
+
+int hipDeviceGetAttribute(int* value, int attribute, int device) {
+  return guarded(hip::kInvalidDevice, [&] {
+    chip_of(device);
+    if (attribute != hip::kNumberOfXccs) fail("device attribute ", attribute, " is not emulated");
+    *value = kXcds;
   });
 }
 

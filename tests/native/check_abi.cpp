@@ -36,6 +36,7 @@ namespace ours = sdpa_rocm::hip;
 SDPA_ROCM_HIP_FUNCTIONS(CHECK_FUNCTION)
 CHECK_FUNCTION(hipThreadExchangeStreamCaptureMode, ours::ExchangeCaptureMode)
 static_assert(ours::kSuccess == hipSuccess);
+static_assert(ours::kInvalidValue == hipErrorInvalidValue);
 static_assert(ours::kInvalidDevice == hipErrorInvalidDevice);
 static_assert(ours::kInvalidImage == hipErrorInvalidImage);
 static_assert(ours::kNotFound == hipErrorNotFound);
@@ -48,6 +49,7 @@ static_assert(ours::kLaunchBufferSize == LAST_DIGIT(HIP_LAUNCH_PARAM_BUFFER_SIZE
 static_assert(ours::kLaunchEnd == LAST_DIGIT(HIP_LAUNCH_PARAM_END));
 static_assert(ours::kCaptureStatusNone == hipStreamCaptureStatusNone);
 static_assert(ours::kCaptureModeRelaxed == hipStreamCaptureModeRelaxed);
+static_assert(ours::kNumberOfXccs == hipDeviceAttributeNumberOfXccs);
 static_assert(sizeof(ours::DeviceProperties) == sizeof(hipDeviceProp_tR0600));
 static_assert(alignof(ours::DeviceProperties) == alignof(hipDeviceProp_tR0600));
 static_assert(offsetof(ours::DeviceProperties, name) == offsetof(hipDeviceProp_tR0600, name));

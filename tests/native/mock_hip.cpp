@@ -34,6 +34,10 @@ hipError_t hipGetDevicePropertiesR0600(hipDeviceProp_tR0600* properties, int dev
   return forward(__func__, properties->gcnArchName, properties->name,
                  &properties->multiProcessorCount, device);
 }
+hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t attribute, int device) {
+  if (attribute != hipDeviceAttributeNumberOfXccs) return hipErrorInvalidValue;
+  return forward(__func__, value, device);
+}
 hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus* status) {
   return forward(__func__, stream, status);
 }

@@ -32,9 +32,18 @@ DEVICES = [
     "gfx942",
     "gfx942",
     "gfx942",
+    "gfx942",
+    "gfx942",
 ]
-# The name and the compute units, where they matter.
-PRODUCTS = {5: ("", 80), 6: ("AMD Instinct MI308X", 20)}
+MI300A, PARTITION = 7, 8
+# The name, the compute units and the XCDs.
+USUAL_PRODUCT = "AMD Instinct", 304, 8
+PRODUCTS = {
+    5: ("", 80, 4),
+    6: ("AMD Instinct MI308X", 20, 1),
+    MI300A: ("AMD Instinct MI300A", 228, 6),
+    PARTITION: ("AMD Instinct MI300X", 38, 1),
+}
 INVALID_VALUE = 1
 GLOBAL_CAPTURE_MODE, RELAXED_CAPTURE_MODE = 0, 2
 Handler = ctypes.CFUNCTYPE(
@@ -160,10 +169,13 @@ class MockHip:
         self._thread.device = device
 
     def hipGetDevicePropertiesR0600(self, name, product, units, device):
-        product_name, count = PRODUCTS.get(device, ("AMD Instinct", 304))
+        product_name, count, _ = PRODUCTS.get(device, USUAL_PRODUCT)
         (ctypes.c_char * 256).from_address(product).value = product_name.encode()
         ctypes.c_int.from_address(units).value = count
         (ctypes.c_char * 256).from_address(name).value = DEVICES[device].encode()
+
+    def hipDeviceGetAttribute(self, xcds, device):
+        ctypes.c_int.from_address(xcds).value = PRODUCTS.get(device, USUAL_PRODUCT)[2]
 
     def hipStreamIsCapturing(self, stream, result):
         ctypes.c_int.from_address(result).value = self.capturing

@@ -100,6 +100,7 @@ PYBIND11_MODULE(_C, module) {
 
   py::class_<Gpu>(module, "Gpu", py::module_local())
       .def_readonly("architecture", &Gpu::architecture)
+      .def_readonly("xcds", &Gpu::xcds)
       .def_readonly("is_mi308", &Gpu::is_mi308)
       .def_property_readonly("refusal", &architecture_refusal);
   module.def(

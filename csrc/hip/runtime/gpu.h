@@ -30,11 +30,13 @@ struct Launch {
 
 class Gpu {
  public:
-  Gpu(Vendor vendor, int index, std::string architecture, int compute_units, bool is_mi308 = false)
+  Gpu(Vendor vendor, int index, std::string architecture, int compute_units, int64_t xcds = 0,
+      bool is_mi308 = false)
       : vendor(vendor),
         index(index),
         architecture(std::move(architecture)),
         compute_units(compute_units),
+        xcds(xcds),
         is_mi308(is_mi308) {}
   virtual ~Gpu() = default;
 
@@ -49,6 +51,7 @@ class Gpu {
   const int index;
   const std::string architecture;  // "gfx942", "sm_90"
   const int compute_units;
+  const int64_t xcds;   // the dies that take workgroups in turn: 1 or more on AMD, 0 on NVIDIA
   const bool is_mi308;  // a gfx942 with few compute units
 };
 

@@ -16,6 +16,7 @@ struct ihipStream_t;
   X(hipGetDevice, int(int*))                                                                \
   X(hipSetDevice, int(int))                                                                 \
   X(hipGetDevicePropertiesR0600, int(hipDeviceProp_tR0600*, int))                           \
+  X(hipDeviceGetAttribute, int(int*, int, int))                                             \
   X(hipStreamIsCapturing, int(ihipStream_t*, int*))                                         \
   X(hipModuleLoadData, int(ihipModule_t**, const void*))                                    \
   X(hipModuleUnload, int(ihipModule_t*))                                                    \
@@ -26,12 +27,14 @@ struct ihipStream_t;
 namespace sdpa_rocm::hip {
 
 inline constexpr int kSuccess = 0;
+inline constexpr int kInvalidValue = 1;
 inline constexpr int kInvalidDevice = 101;
 inline constexpr int kInvalidImage = 200;
 inline constexpr int kNotFound = 500;
 inline constexpr int kLaunchFailure = 719;
 inline constexpr int kCaptureStatusNone = 0;
 inline constexpr int kCaptureModeRelaxed = 2;
+inline constexpr int kNumberOfXccs = 10018;  // a device attribute since HIP 7.0
 
 // hipThreadExchangeStreamCaptureMode. The emulator, which captures nothing, does not have it.
 using ExchangeCaptureMode = int(int*);

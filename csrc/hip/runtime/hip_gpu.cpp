@@ -85,11 +85,24 @@ bool looks_like_mi308(const hip::DeviceProperties& properties) {
          (is_named || properties.compute_units == 80 || properties.compute_units == 64);
 }
 
+int64_t xcds_of(const HipApi& api, int index, const hip::DeviceProperties& properties) {
+  int count = 0;
+  const int status = api.hipDeviceGetAttribute(&count, hip::kNumberOfXccs, index);
+  if (status != hip::kInvalidValue) {
+    api.check(status, "hipDeviceGetAttribute");
+    return count;
+  }
+  // HIP 6 lacks the attribute. Of our chips it drives gfx942, whose partitions are whole dies.
+  api.hipGetLastError();
+  const int units_per_die = looks_like_mi308(properties) ? 20 : 38;
+  return (properties.compute_units + units_per_die - 1) / units_per_die;
+}
+
 class HipGpu final : public Gpu {
  public:
   HipGpu(const HipApi& api, int index, const hip::DeviceProperties& properties)
       : Gpu(Vendor::Amd, index, architecture_of(properties), properties.compute_units,
-            looks_like_mi308(properties)),
+            xcds_of(api, index, properties), looks_like_mi308(properties)),
         api_(api) {}
 
   void* load_module(const void* image) const override {
