@@ -146,7 +146,7 @@ def test_training_chooses_asm_unasked(asm, options):
 @on([place for place in GFX9 if "gfx950" in place])  # gfx942's fp16 kernels must be forced.
 def test_fp16_follows_a_generated_forward(asm):
     check_gradients(*asm.inputs(1, 1, 130, dtype=torch.float16), is_causal=True)
-    forward, _, backward, _ = asm.emulation.launches
+    forward, _, backward, *_ = asm.emulation.launches
     assert forward == "forward_pingpong_fp16_d128"
     assert backward.startswith("aiter::fmha_bwd_hd128_fp16")
 

@@ -30,7 +30,7 @@ def passes(asm):
 def test_results_and_gradients(asm, gaps, is_causal):
     lengths = [129, 0, 1, 270, 70, 3], [129, 9, 260, 64, 0, 3]
     check_packed(*lengths, dim=128, gaps=gaps, is_causal=is_causal)
-    assert passes(asm) == ["fwd", "fwd", "bwd"]
+    assert passes(asm) == ["fwd", "bwd"]  # Training takes our own forward.
 
 
 def results_and_gradients(inputs, grad, offsets, longest_query, longest_key, **options):
@@ -70,21 +70,15 @@ def test_bad_offsets_are_clamped(asm, offsets, longest, meant):
     # One workgroup takes all of a sequence's keys here, so even dQ repeats bit for bit.
     expected = results_and_gradients(inputs, grad, meant, 180, 180)
     assert_same(results_and_gradients(inputs, grad, offsets, longest, longest), expected)
-    assert passes(asm) == ["fwd", "fwd", "bwd"] * 2
+    assert passes(asm) == ["fwd", "bwd"] * 2
 
 
 @on(BOTH_WAYS)
-@pytest.mark.parametrize("longest", [(130, 600), (600, 130)], ids=["queries", "keys"])
-def test_a_sequence_longer_than_max_seqlen_gets_nan_and_spoils_no_other(asm, longest):
-    *inputs, grad = torch.randn(4, 700, 2, 128).bfloat16()
-    for key_heads in (2, 1):
-        inputs[1:] = (tensor[:, :key_heads] for tensor in inputs[1:])
-        found = results_and_gradients(inputs, grad, [0, 130, 690], *longest, is_causal=True)
-        expected = results_and_gradients(inputs, grad, [0, 130], 130, 130, is_causal=True)
-        for result, wanted in zip(found, expected, strict=True):
-            assert result[130:690].isnan().all()
-            assert_same((result[:130], result[690:]), (wanted[:130], wanted[690:]))
-    assert passes(asm) == ["fwd", "fwd", "bwd"] * 4
+@pytest.mark.parametrize("longest", [(256, 256), (256, 500), (500, 256)], ids=str)
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_a_max_seqlen_that_is_too_small(asm, longest, is_causal):
+    check_packed([200, 500], [200, 500], dim=128, longest=longest, is_causal=is_causal)
+    assert passes(asm) == ["fwd", "bwd"]
 
 
 @on(BOTH_WAYS[:1])

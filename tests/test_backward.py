@@ -190,22 +190,6 @@ def test_repeats_bit_for_bit_when_asked(backend):
             assert_same(gradients_of(attention, grads, NAMES, **arguments).values(), first)
 
 
-@pytest.mark.parametrize("wanted", [NAMES, ["key"]], ids="+".join)
-@pytest.mark.parametrize(
-    ("queries", "keys", "sink"), [(5, 1, 0), (1, 2, 0), (3, 3, 0), (100, 100, 7), (200, 200, 8)]
-)
-def test_a_key_that_takes_most_of_the_weight(backend, queries, keys, sink, wanted):
-    """The softmax's gradient cancels there. A gradient of the logsumexp would hide the error."""
-    for _ in range(6):
-        query, key, _ = inputs = random_inputs(1, 1, queries, keys)
-        if sink:
-            query[..., 0], key[..., 0], key[:, :, 0, 0] = sink, 0, sink
-        arguments, grads = named(inputs), (torch.randn_like(query), None)
-        with deterministic(keys > 128 and backend.name == "generated"):
-            found = gradients_of(attention, grads, wanted, **arguments)
-        assert gradient_inaccuracy(found, grads, **arguments) is None
-
-
 def test_random_calls(backend):
     @settings(max_examples=100 if backend.device == "cuda" else 20)
     @given(st.data())

@@ -10,12 +10,17 @@ from support.packing import check_packed
 from torch_sdpa_rocm import attention, explain
 from torch_sdpa_rocm._extension import native
 from torch_sdpa_rocm.generator import compiler, store
-from torch_sdpa_rocm.generator.spec import KernelSpec, tuned_backward_specs, tuned_forward_specs
+from torch_sdpa_rocm.generator.spec import (
+    REDO,
+    KernelSpec,
+    tuned_backward_specs,
+    tuned_forward_specs,
+)
 from torch_sdpa_rocm.generator.targets import find_target
 from torch_sdpa_rocm.generator.tile_table import choose_tiles
 
 FORWARD = {"open_queue", "forward_hopper"}
-ONE_PASS = FORWARD | {"backward_begin", "backward_hopper", "backward_end"}
+ONE_PASS = FORWARD | {"backward_begin", "backward_hopper", "backward_end", *REDO}
 TWO_PASSES = {"backward_query", "backward_keys"}
 DIMS = [64, 128, 256]
 

@@ -1,16 +1,22 @@
 """Backward as PyTorch sees it: compilation, transforms, counters, and where it runs."""
 
+import contextlib
 import re
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+from support.aiter import chip_directory
 from support.checks import assert_same, random_inputs
 from support.processes import ROOT, run
 from torch_sdpa_rocm import attention, scaled_dot_product_attention, use_backend, varlen_attention
-from torch_sdpa_rocm._schemas import BACKWARD_OF
+from torch_sdpa_rocm._extension import native
+from torch_sdpa_rocm._schemas import BACKWARD_OF, WITH_RESIDUAL
+from torch_sdpa_rocm.generator.store import kernel_for_dispatcher
 from torch_sdpa_rocm.testing import emulate
+from torch_sdpa_rocm.testing._accuracy import gradient_inaccuracy, gradients_of
 
 ops = torch.ops.sdpa_rocm
 on_each_device = pytest.mark.parametrize(
@@ -225,6 +231,72 @@ def test_backward_runs_where_its_forward_ran():
     assert chip.launches == [
         f"{kind}_bf16_d64" for kind in ("forward", "backward_query", "backward_keys")
     ]
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_compiled_backward_runs_where_its_forward_ran(is_packed):
+    def packed_loss(*inputs):
+        tokens, offsets = (tensor[0].transpose(0, 1) for tensor in inputs), torch.tensor([0, 16])
+        return varlen_attention(*tokens, offsets, offsets, 16, 16)[0].float().sum()
+
+    compiled, inputs = torch.compile(packed_loss if is_packed else loss, fullgraph=True), leaves()
+    with emulate("gfx950") as chip:
+        on_the_chip = compiled(*inputs)
+        with use_backend("reference"):
+            forced = compiled(*inputs)
+    with emulate("gfx942") as idle:
+        on_the_chip.backward()
+        forced.backward()
+    kinds, variant = ("forward", "backward_query", "backward_keys"), "_packed" * is_packed
+    assert (chip.launches, idle.launches) == ([f"{k}_bf16_d64{variant}" for k in kinds], [])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_gpus_backward_keeps_the_forced_backend(is_compiled):
+    """Inside the block that also holds for a forward that is recomputed."""
+
+    def recomputed(*inputs):
+        return torch.utils.checkpoint.checkpoint(loss, *inputs, use_reentrant=False)
+
+    def refuse(architecture, spec):
+        raise AssertionError(f"{spec} was asked for")
+
+    plain, saving = (torch.compile(f) if is_compiled else f for f in (loss, recomputed))
+    with torch.device("cuda"):
+        inputs = leaves()
+    torch.cuda.synchronize()
+    native.clear_plans()
+    native.set_kernel_source(refuse)
+    try:
+        with use_backend("reference"):
+            inside, later = torch.autograd.grad(saving(*inputs), inputs), plain(*inputs)
+        torch.testing.assert_close(torch.autograd.grad(later, inputs), inside)
+    finally:
+        native.set_kernel_source(kernel_for_dispatcher)
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_opcheck_with_a_residual(is_packed):
+    inputs, offsets = random_inputs(1, 2, queries=4), torch.tensor([0, 1, 4])
+    operator = WITH_RESIDUAL[ops.varlen_attention.default if is_packed else ops.attention.default]
+    packed = (*(tensor[0].transpose(0, 1) for tensor in inputs), offsets, offsets, 3, 3)
+    torch.library.opcheck(operator, packed if is_packed else inputs)
+
+
+def test_a_graph_that_keeps_a_residual_is_right_on_any_backend(monkeypatch):
+    """It is traced once. AITER's forward keeps none, and backward must not trust what is there."""
+    query, key, _ = inputs = random_inputs(queries=256, dim=128)
+    query[..., 0], key[..., 0], key[:, :, 0, 0] = 10, 0, 10
+    arguments = dict(zip(("query", "key", "value"), inputs, strict=True))
+    compiled, grads = torch.compile(attention, fullgraph=True), (torch.randn_like(query), None)
+    monkeypatch.setenv("AITER_ASM_DIR", str(chip_directory("wheel", "gfx950")))
+    for choice, redoes in ((contextlib.nullcontext(), False), (use_backend("asm"), True)):
+        with emulate("gfx950") as chip, choice:
+            found = gradients_of(compiled, grads, list(arguments), **arguments)
+        assert gradient_inaccuracy(found, grads, **arguments) is None
+        assert not any("deltas" in name for name in chip.launches)
+        assert (chip._stream.launches[-1].matrix_instructions > 0) == redoes
 
 
 def test_cpu_memory_is_linear_in_the_length():

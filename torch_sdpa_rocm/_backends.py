@@ -42,10 +42,9 @@ def explain(
     The result has `.backend`, `.kernels` (their names) and `.declined` (each other backend, with
     its reason). A call that `attention` would refuse raises the same error.
     """
-    with torch.no_grad():
-        backend, kernels, declined, reasons = torch.ops._sdpa_rocm.explain(
-            query, key, value, **arguments
-        )
+    backend, kernels, declined, reasons = torch.ops._sdpa_rocm.explain(
+        query, key, value, **arguments
+    )
     names = [name for kernel in kernels for name in _names_of(json.loads(kernel))]
     return Explanation(backend, names, dict(zip(declined, reasons, strict=True)))
 
@@ -58,6 +57,8 @@ def use_backend(name: str) -> Iterator[None]:
     """
     previous = native.exchange_forced_backend(name)
     try:
-        yield
+        # A GPU's backward would run on another thread, and with it all that is recomputed.
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
     finally:
         native.exchange_forced_backend(previous)

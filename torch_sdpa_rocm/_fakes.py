@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._schemas import BACKWARD_OF, DIFFERENTIABLE, PAGED, by_name
+from ._schemas import BACKWARD_OF, DIFFERENTIABLE, PAGED, WITH_RESIDUAL, by_name
 
 _MAY_BE_ON_CPU = {
     "key_lengths",
@@ -55,6 +55,12 @@ def _fake_forward(operator: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
     return _dense_like(query, value.shape[-1]), query.new_empty(rows, dtype=torch.float32)
 
 
+def _fake_with_residual(operator: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    output, logsumexp = _fake_forward(operator, *arguments)
+    residual = output.new_empty((*logsumexp.shape, output.shape[-1]), dtype=torch.int8)
+    return output, logsumexp, residual
+
+
 def _fake_backward(operator: Any, *arguments: Any) -> tuple[Tensor, ...]:
     named = _checked(operator, arguments)
 
@@ -73,6 +79,7 @@ def _fake_backward(operator: Any, *arguments: Any) -> tuple[Tensor, ...]:
 
 for _forward, _backward in BACKWARD_OF.items():
     torch.library.register_fake(_forward, partial(_fake_forward, _forward))
+    torch.library.register_fake(WITH_RESIDUAL[_forward], partial(_fake_with_residual, _forward))
     torch.library.register_fake(_backward, partial(_fake_backward, _backward))
 torch.library.register_fake(PAGED, partial(_fake_forward, PAGED))
 

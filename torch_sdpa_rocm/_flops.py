@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.flop_counter import register_flop_formula
 
-from ._schemas import BACKWARD_OF, PAGED, by_name
+from ._schemas import BACKWARD_OF, PAGED, WITH_RESIDUAL, by_name
 
 
 def _flops(operator: Any, *arguments: Any, out_shape: Any = None, **keywords: Any) -> int:
@@ -32,5 +32,5 @@ def _flops(operator: Any, *arguments: Any, out_shape: Any = None, **keywords: An
     )
 
 
-for _operator in (PAGED, *BACKWARD_OF, *BACKWARD_OF.values()):
+for _operator in (PAGED, *BACKWARD_OF, *BACKWARD_OF.values(), *WITH_RESIDUAL.values()):
     register_flop_formula(_operator.overloadpacket)(partial(_flops, _operator))

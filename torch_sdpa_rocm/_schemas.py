@@ -12,6 +12,13 @@ BACKWARD_OF = {
         torch.ops._sdpa_rocm.varlen_attention_backward.default
     ),
 }
+# Autograd calls these in their place where backward wants the output's residual, a third result.
+WITH_RESIDUAL = {
+    torch.ops.sdpa_rocm.attention.default: torch.ops._sdpa_rocm.attention_forward.default,
+    torch.ops.sdpa_rocm.varlen_attention.default: (
+        torch.ops._sdpa_rocm.varlen_attention_forward.default
+    ),
+}
 PAGED = torch.ops.sdpa_rocm.paged_attention.default
 DIFFERENTIABLE = ("query", "key", "value", "bias")  # in the order of `wanted` and the gradients
 

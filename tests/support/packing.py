@@ -40,7 +40,14 @@ class Packing:
 
 
 def check_packed(
-    query_lengths, key_lengths, *, dim=64, dtype=torch.bfloat16, gaps=(0, 0), **options
+    query_lengths,
+    key_lengths,
+    *,
+    dim=64,
+    dtype=torch.bfloat16,
+    gaps=(0, 0),
+    longest=None,
+    **options,
 ):
     rows, keys = Packing(query_lengths, *gaps), Packing(key_lengths, *gaps[::-1])
     sizes = max(query_lengths), max(key_lengths)
@@ -51,7 +58,7 @@ def check_packed(
     packings = dict(zip(NAMES, (rows, keys, keys), strict=True))
     packed = {name: packings[name].pack(padded[name]) for name in NAMES} | options
     packed |= {"cu_seqlens_q": rows.offsets, "cu_seqlens_k": keys.offsets}
-    packed |= {"max_seqlen_q": sizes[0], "max_seqlen_k": sizes[1]}
+    packed |= dict(zip(("max_seqlen_q", "max_seqlen_k"), longest or sizes, strict=True))
 
     output, logsumexp = varlen_attention(**packed)
     assert output.is_contiguous() and logsumexp.is_contiguous()

@@ -5,6 +5,7 @@ import math
 import re
 import threading
 import uuid
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_type_hints
 
@@ -19,7 +20,7 @@ from ..kernels.asm_backward_helpers import backward_asm_keys, backward_asm_query
 from ..kernels.asm_helpers import asm_finish, asm_prepare
 from ..kernels.backward_bias import backward_bias
 from ..kernels.backward_keys import backward_keys
-from ..kernels.backward_query import backward_query, backward_rows
+from ..kernels.backward_query import backward_query
 from ..kernels.decode import decode_join, decode_segment
 from ..kernels.forward import attention_forward
 from ..kernels.ordering import open_queue, order_by_length
@@ -36,9 +37,11 @@ SOURCES = {
     "open_queue": open_queue,
     "decode": decode_segment,
     "decode_join": decode_join,
-    "backward_rows": backward_rows,
+    "backward_rows": backward_query,
     "backward_query": backward_query,
     "backward_deltas": backward_query,
+    "backward_redo_query": backward_query,
+    "backward_redo_keys": backward_keys,
     "backward_begin": backward_begin,
     "backward_end": backward_end,
     "backward_keys": backward_keys,
@@ -142,7 +145,10 @@ def constants(spec: KernelSpec, target: Target, tiles: Tiles) -> Constants:
         scoring=spec.scoring,
         # fp32 results are too exact for the rounding of a fused shift, and AITER's kernels take
         # theirs in base e.
-        fused_exponent=spec.scoring == "folded" and spec.dtype != "fp32" and not spec.is_asm_helper,
+        fused_exponent=spec.scoring == "folded"
+        and spec.dtype != "fp32"
+        and spec.kind != "backward_asm_rows",
+        has_residual=replace(spec, kind="forward").is_plain_forward,
         bias_layout=spec.bias_layout,
         dropout=spec.dropout,
         packed=spec.packed,
@@ -167,7 +173,7 @@ def signature(spec: KernelSpec) -> dict[str, Any]:
     bias_element = "i8" if spec.bias_dtype in ("bool", "none") else spec.bias_dtype
     cache_element = "i8" if spec.pages in FP8_DTYPES else spec.dtype
     elements = {Bias: bias_element, BiasGradient: bias_element, Cache: cache_element}
-    types: dict[str, Any] = {"logsumexp": "*fp32", "C": "constexpr"}
+    types: dict[str, Any] = {"logsumexp": "*fp32", "terms": "*fp32", "C": "constexpr"}
     for name in set(source.arg_names) - set(types):
         record = annotations[name]
         element = elements.get(record, spec.dtype)
@@ -201,6 +207,8 @@ def alignment_promises(spec: KernelSpec, target: Target) -> dict[tuple[int, int]
         # Without the promise, each lane of `decode_join` takes one column through all segments.
         # Older Tritons would sum across AMD's lanes through LDS.
         if name == "partials" and (spec.kind == "decode" or not target.is_amd):
+            promises[position, 0] = [["tt.divisibility", VECTOR_BYTES]]
+        if name in ("residual", "grades"):
             promises[position, 0] = [["tt.divisibility", VECTOR_BYTES]]
         if name not in aligned:
             continue

@@ -12,8 +12,18 @@ SCORINGS = ("folded", "scaled", "softcap")
 BIAS_LAYOUTS = ("keys", "aligned", "strided")
 LARGEST_HEAD_DIM = 256
 # "backward_keys" gives the gradients of K and V; "backward_key" and "backward_value" give one.
-# "backward_deltas" does the part of "backward_query" that the other gradients need.
-BACKWARD = ("backward_query", "backward_deltas", "backward_keys", "backward_key", "backward_value")
+# "backward_deltas" does the part of "backward_query" that the other gradients need, and
+# "backward_rows" the part that the gradient of V needs.
+BACKWARD = (
+    "backward_query",
+    "backward_deltas",
+    "backward_rows",
+    "backward_keys",
+    "backward_key",
+    "backward_value",
+)
+# These follow a one-pass backward kernel, and seldom have work.
+REDO = ("backward_redo_query", "backward_redo_keys")
 # The first and last Triton that each Gluon kernel builds on. Others get the portable kernels.
 TUNED_KINDS = {
     "forward_hopper": ((3, 6), (3, 9)),
@@ -62,10 +72,6 @@ class KernelSpec:
     @property
     def key_dtype(self) -> str:
         return self.dtype if self.pages == "none" else self.pages
-
-    @property
-    def is_asm_helper(self) -> bool:
-        return "asm" in self.kind.split("_")
 
     @property
     def is_plain_forward(self) -> bool:
@@ -117,28 +123,26 @@ def decode_specs(forward: KernelSpec) -> list[KernelSpec]:
 def backward_specs(forward: KernelSpec) -> list[KernelSpec]:
     """All that the backward pass of this kernel may ask for."""
     kinds = [*BACKWARD, *["backward_bias"] * (forward.bias_dtype not in ("none", "bool"))]
-    scoring = "folded" if forward.scoring == "folded" else "scaled"
-    width = forward.value_dim
-    rows = KernelSpec(
-        forward.dtype, width, width, scoring, kind="backward_rows", packed=forward.packed
-    )
-    return [*(replace(forward, kind=kind) for kind in kinds), rows]
+    return [replace(forward, kind=kind) for kind in kinds]
 
 
 def tuned_backward_specs(architecture: str, forward: KernelSpec) -> list[KernelSpec]:
-    """What `csrc/hip/backends/hopper_backward.cpp` may ask for besides."""
-    is_built = forward.is_plain_forward and architecture == "sm_90"
-    kinds = ("backward_begin", "backward_hopper", "backward_end")
-    return [replace(forward, kind=kind) for kind in kinds if is_built]
+    """What a one-pass backward may ask for besides, apart from `asm_helper_specs`."""
+    if architecture == "sm_90":
+        kinds = ["backward_begin", "backward_hopper", "backward_end", *REDO]
+    else:
+        kinds = [*REDO] * (architecture.startswith("gfx") and forward.head_dim == 128)
+    return [replace(forward, kind=kind) for kind in kinds if forward.is_plain_forward]
 
 
 def asm_helper_specs(architecture: str, backward_dtypes: Iterable[str] = ()) -> list[KernelSpec]:
     """All that the ASM backend may ask for on this architecture: forward, and these backwards."""
     if not architecture.startswith("gfx"):
         return []
-    finish = [KernelSpec("bf16", dim, dim, kind="asm_finish") for dim in (128, 64)]
-    prepare = KernelSpec("bf16", 0, 0, kind="asm_prepare")
     is_gfx9 = architecture != "gfx1250"
+    dims = [(128, 128), (192, 128) if is_gfx9 else (64, 64)]
+    finish = [KernelSpec("bf16", *pair, kind="asm_finish") for pair in dims]
+    prepare = [KernelSpec("bf16", 0, 0, kind="asm_prepare")] * is_gfx9
     for_query = "backward_asm_query" if is_gfx9 else "backward_asm_unshuffle"
     backward = [
         KernelSpec(dtype, 128, 128, kind=kind)
@@ -146,4 +150,4 @@ def asm_helper_specs(architecture: str, backward_dtypes: Iterable[str] = ()) -> 
         if dtype == "bf16" or (dtype == "fp16" and is_gfx9)
         for kind in ("backward_asm_rows", for_query, "backward_asm_keys")
     ]
-    return ([prepare, finish[0]] if is_gfx9 else finish) + backward
+    return prepare + finish + backward

@@ -4,7 +4,7 @@ import csv
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from .spec import ELEMENT_BYTES, FP8_DTYPES, KernelSpec
+from .spec import ELEMENT_BYTES, FP8_DTYPES, REDO, KernelSpec
 from .targets import Target
 
 TABLES = Path(__file__).with_name("tiles")
@@ -53,7 +53,8 @@ class Row:
 MOVING_TILES = Tiles(rows=64, keys=0, warps=4, stages=1, waves_per_simd=0, descriptors=0, loops=1)
 FIXED_TILES = {
     "asm_prepare": replace(MOVING_TILES, rows=256),
-    "asm_finish": replace(MOVING_TILES, rows=256),
+    # It seldom computes, so its tile of keys is the smallest.
+    "asm_finish": replace(MOVING_TILES, rows=128, keys=32, waves_per_simd=1),
     "order_by_length": replace(MOVING_TILES, warps=1),
     "open_queue": replace(MOVING_TILES, warps=1),
     "backward_end": replace(MOVING_TILES, waves_per_simd=8),  # All its workgroups run at once.
@@ -69,6 +70,9 @@ TABLE_KERNELS = {
     "decode": "decode",
     "backward_query": "query",
     "backward_deltas": "query",
+    "backward_rows": "query",
+    "backward_redo_query": "query",
+    "backward_redo_keys": "keys",
     "backward_hopper": "hopper",
     "backward_keys": "keys",
     "backward_key": "keys",
@@ -94,5 +98,7 @@ def choose_tiles(spec: KernelSpec, target: Target) -> Tiles:
         return FIXED_TILES.get(spec.kind, MOVING_TILES)
     for row in read_table(table_path(target)):
         if row.covers(spec):
-            return row.tiles
+            # What seldom runs should compile quickly, and need no scratch memory.
+            plainest = replace(row.tiles, stages=1, descriptors=0, loops=1)
+            return plainest if spec.kind in REDO else row.tiles
     raise ValueError(f"the {target.tile_table} tile table has no row for {spec.name}")

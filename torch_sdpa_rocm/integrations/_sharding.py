@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from .._schemas import BACKWARD_OF, DIFFERENTIABLE, by_name
+from .._schemas import BACKWARD_OF, DIFFERENTIABLE, WITH_RESIDUAL, by_name
 
 BATCH, HEADS = 0, 1
 PER_BATCH = ("key_lengths", "query_lengths", "key_starts", "diagonal_offsets")
@@ -138,12 +138,11 @@ def _run_sharded(operator: Any, arguments: tuple[Any, ...], keywords: dict[str, 
         )
     results = operator(*local.values())
 
-    if operator is FORWARD:
+    if "wanted" not in named:
         placements = _placements("query", query, split, Replicate())
-        shapes = (*query.shape[:3], named["value"].shape[3]), query.shape[:3]
         return tuple(
-            _whole(result, shape, mesh, placements)
-            for result, shape in zip(results, shapes, strict=True)
+            _whole(result, (*query.shape[:3], *result.shape[3:]), mesh, placements)
+            for result in results
         )
 
     def gradient(name: str, result: Tensor, is_wanted: bool) -> Tensor:
@@ -157,5 +156,5 @@ def _run_sharded(operator: Any, arguments: tuple[Any, ...], keywords: dict[str, 
 
 
 def install() -> None:
-    for operator in (FORWARD, BACKWARD_OF[FORWARD]):
+    for operator in (FORWARD, WITH_RESIDUAL[FORWARD], BACKWARD_OF[FORWARD]):
         DTensor._op_dispatcher._custom_op_handlers[operator] = _run_sharded  # type: ignore[assignment]

@@ -6,8 +6,10 @@ import triton.language as tl
 from .arguments import (
     Band,
     FloatRows,
+    Grades,
     PerBatch,
     Queue,
+    Residual,
     Rows,
     RowValues,
     Scoring,
@@ -19,7 +21,8 @@ from .arguments import (
 )
 from .bounds import Sequence
 from .chaining import await_earlier_kernel, let_next_kernel_start
-from .gradients import write_row_terms
+from .gradients import Saved
+from .one_pass import NO_GRADIENT, store_grade, write_one_pass_terms
 from .ordering import rank_sequence
 from .schedule import Batch, Place, place_in, query_rows, tiles_per_head
 from .tiles import store_tile, zero_tile
@@ -92,7 +95,9 @@ def tiles_of_rows(shape: Shape, work: Slice, C: tl.constexpr) -> tl.tensor:
 @triton.jit
 def place_of_rows(index: tl.tensor, batch: Batch, C: tl.constexpr) -> Place:
     work, group = batch.work, batch.shape.heads_per_key_head
-    of_rows = Slice(work.first_batch, work.first_head, work.pairs * group, group, work.order)
+    of_rows = Slice(
+        work.first_batch, work.first_head, work.pairs * group, group, work.dies, work.order
+    )
     index = rotated(index, tiles_per_head(batch.shape, False, C))
     return place_in(index, batch, of_rows, False, C)
 
@@ -100,12 +105,14 @@ def place_of_rows(index: tl.tensor, batch: Batch, C: tl.constexpr) -> Place:
 @triton.jit(repr=symbol_of)
 def backward_begin(
     output: Rows,
+    residual: Residual,
     grad_output: Rows,
     accumulator: FloatRows,
     logsumexp: tl.tensor,
     grad_logsumexp: StridedValues,
     shifts: RowValues,
     deltas: RowValues,
+    grades: Grades,
     key_lengths: PerBatch,
     query_lengths: PerBatch,
     key_starts: PerBatch,
@@ -124,18 +131,21 @@ def backward_begin(
     if (work.order.to(tl.int64) != 0) & (tl.program_id(0) < shape.batch):
         rank_sequence(key_lengths, query_lengths, key_starts, band, shape, work, C)
     no_order = tl.full([], 0, tl.int64).to(work.order.dtype)
-    unranked = Slice(work.first_batch, work.first_head, work.pairs, work.heads_per_die, no_order)
+    unranked = Slice(
+        work.first_batch, work.first_head, work.pairs, work.heads_per_die, work.dies, no_order
+    )
     # Backwards, which leaves in cache what the next kernel needs first, unless it ranks them.
     place = place_in(tl.num_programs(0) - 1 - tl.program_id(0), batch, unranked, False, C)
     tl.store(jobs_done(tally, place.batch, place.head, shape) + tl.arange(0, 2), 0)
+    grade = tl.full([], NO_GRADIENT, tl.int32)
     if place.first < place.sequence.query_length:
-        write_row_terms(
-            output, grad_output, logsumexp, grad_logsumexp, shifts, deltas, place, shape, C
-        )
+        saved = Saved(output, residual, logsumexp, grad_output, grad_logsumexp)
+        grade = write_one_pass_terms(saved, None, shifts, deltas, place, shape, C)
         if not first_job_stores(place.sequence, C):
             end = place.sequence.query_length
             sums = query_rows(accumulator, place, place.head, place.first, end)
             store_tile(sums, zero_tile(C.tile_rows, C.head_dim), C.head_dim)
+    store_grade(grade, grades, shape, work, C)
 
 
 @triton.jit(repr=symbol_of)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any, NamedTuple
 
 Elements = Annotated[Any, "*element"]
+Bytes = Annotated[Any, "*i8"]
 Words = Annotated[Any, "*i32"]
 Floats = Annotated[Any, "*fp32"]
 Int32 = Annotated[Any, "i32"]
@@ -23,6 +24,19 @@ class Rows(NamedTuple):
     batch_stride: Int64
     head_stride: Int64
     row_stride: Int32
+
+
+class Residual(NamedTuple):
+    """A contiguous `[B, H, Sq, Dv]` tensor, or null."""
+
+    data: Bytes
+
+
+class Grades(NamedTuple):
+    """One for each workgroup that wrote the terms of a one-pass backward kernel."""
+
+    data: Bytes
+    count: Int32
 
 
 class Cache(NamedTuple):
@@ -115,6 +129,7 @@ class Slice(NamedTuple):
     first_head: Int32
     pairs: Int32
     heads_per_die: Int32  # neighbours that share K and V; it divides `pairs`
+    dies: Int32  # AMD's XCDs
     order: Words  # the batch elements, longest first; null for their own order
 
 
@@ -201,6 +216,7 @@ class Constants:
     value_dim: int
     scoring: str
     fused_exponent: bool
+    has_residual: bool  # whether it may be given one
     bias_layout: str
     dropout: bool
     packed: bool
@@ -215,6 +231,10 @@ class Constants:
     stages: int
     loops: int
     descriptors: bool
+
+    @property
+    def is_amd(self) -> bool:
+        return self.chip.startswith("gfx")
 
     @property
     def as_packed(self) -> "Constants":

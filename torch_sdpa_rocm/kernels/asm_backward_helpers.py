@@ -6,8 +6,10 @@ import triton.language as tl
 from .arguments import (
     Band,
     FloatRows,
+    Grades,
     Packing,
     PerBatch,
+    Residual,
     Rows,
     RowValues,
     Shape,
@@ -15,9 +17,10 @@ from .arguments import (
     StridedValues,
     symbol_of,
 )
-from .asm_shares import Share, fill_the_rest, find_any_place, share_of
+from .asm_shares import Share, clear_the_rest, find_any_place, share_of
 from .bounds import Sequence
-from .gradients import compute_row_terms, store_row_terms
+from .gradients import Saved
+from .one_pass import NO_GRADIENT, UNSOUND, store_grade, write_one_pass_terms
 from .schedule import Place, key_rows, query_rows
 from .tiles import load_tile, store_tile, zero_tile
 
@@ -42,11 +45,14 @@ def _narrowed(place: Place, begin: tl.tensor, end: tl.tensor) -> Place:
 @triton.jit(repr=symbol_of)
 def backward_asm_rows(
     output: Rows,
+    residual: Residual,
     grad_output: Rows,
     logsumexp: tl.tensor,
     grad_logsumexp: StridedValues,
+    terms: tl.tensor,
     shifts: RowValues,
     deltas: RowValues,
+    grades: Grades,
     accumulator: FloatRows,
     key_lengths: PerBatch,
     query_lengths: PerBatch,
@@ -74,14 +80,20 @@ def backward_asm_rows(
     share = share_of(place.sequence, packing)
     begin = tl.maximum(place.first, share.first)
     end = tl.minimum(place.first + C.tile_rows, share.end)
-    if begin < end:
+    grade = tl.full([], NO_GRADIENT, tl.int32)
+    if share.is_too_long:
+        grade += UNSOUND
+    elif begin < end:
+        saved = Saved(output, residual, logsumexp, grad_output, grad_logsumexp)
         rows = _narrowed(place, begin, end)
-        grads = query_rows(grad_output, place, place.head, begin, end)
-        grad_tile = load_tile(grads, 0, C.tile_rows, C.value_dim, True)
-        terms = compute_row_terms(output, grad_tile, logsumexp, grad_logsumexp, rows, shape, C)
-        store_row_terms(terms, shifts, deltas, rows)
+        grade = write_one_pass_terms(saved, terms, shifts, deltas, rows, shape, C)
         sums = query_rows(accumulator, place, place.head, begin, end)
         store_tile(sums, zero_tile(C.tile_rows, C.head_dim), C.head_dim)
+    if packing.is_packed != 0:
+        PACKED: tl.constexpr = C.as_packed
+        store_grade(grade, grades, shape, work, PACKED)
+    else:
+        store_grade(grade, grades, shape, work, C)
 
 
 @triton.jit
@@ -120,7 +132,7 @@ def backward_asm_query(
     )
     share = share_of(place.sequence, packing)
     results = query_rows(grad_query, place, place.head, 0, place.queries)
-    fill_the_rest(results, place.first, share.first, share.end, share.is_too_long, C)
+    clear_the_rest(results, place.first, share.first, share.end, C)
     begin = tl.maximum(place.first, share.first)
     end = tl.minimum(place.first + C.tile_rows, share.end)
     if (begin < end) & ~share.is_too_long:
@@ -137,7 +149,7 @@ def _finish_keys(
 ) -> None:
     results = key_rows(gradient, place, place.head, 0, place.keys)
     key_start = place.sequence.key_start
-    fill_the_rest(results, place.first, key_start, share.key_end, share.is_too_long, C)
+    clear_the_rest(results, place.first, key_start, share.key_end, C)
     begin = tl.maximum(place.first, key_start)
     end = tl.minimum(place.first + C.tile_rows, share.key_end)
     if (begin < end) & ~share.is_too_long & (parts.row_stride != 0):

@@ -3,10 +3,28 @@
 import triton
 import triton.language as tl
 
-from .arguments import Band, Groups, Packing, PerBatch, Rows, RowValues, Shape, Slice, symbol_of
-from .asm_shares import fill_the_rest, find_any_place, share_of
-from .bounds import banded_sequence, load_sequence
+from .arguments import (
+    Band,
+    Bias,
+    Dropout,
+    Groups,
+    Packing,
+    PerBatch,
+    Rows,
+    RowValues,
+    Scoring,
+    Shape,
+    Slice,
+    symbol_of,
+)
+from .asm_shares import clear_the_rest, find_any_place, share_of
+from .bounds import banded_sequence, key_span, load_sequence
+from .forward import attend, store_results
 from .schedule import logsumexps_of_tile, query_rows, values_of_head
+from .scores import Operands
+
+# AITER's kernels round `maximum * scale`, which overflows their weights from about 1e9 on.
+LARGEST_SOUND_LOGSUMEXP = tl.constexpr(2.0**20)
 
 
 @triton.jit
@@ -73,6 +91,9 @@ def asm_prepare(
 
 @triton.jit(repr=symbol_of)
 def asm_finish(
+    query: Rows,
+    key: Rows,
+    value: Rows,
     output: Rows,
     logsumexp: tl.tensor,
     written: RowValues,
@@ -81,12 +102,18 @@ def asm_finish(
     key_starts: PerBatch,
     diagonal_offsets: PerBatch,
     band: Band,
+    scoring: Scoring,
     shape: Shape,
     packing: Packing,
     work: Slice,
+    bias: Bias,
+    dropout: Dropout,
     C: tl.constexpr,
 ) -> None:
-    """Fills the rows that AITER's kernels were not given, and puts their logsumexp in order."""
+    """Fills the rows that AITER's kernels were not given, and puts their logsumexp in order.
+
+    A tile that they did not get right, or did not get at all, it computes as the portable kernel.
+    """
     place = find_any_place(
         key_lengths,
         query_lengths,
@@ -105,11 +132,17 @@ def asm_finish(
     has_keys = (share.first <= rows) & (rows < share.end)
 
     source = values_of_head(written, place, place.head) + rows
-    values = tl.load(source, has_keys & ~share.is_too_long, float("nan"))
-    # The kernels store -inf for a NaN or an underflow too, which must not pass for padding.
-    values = tl.where(values == float("-inf"), float("nan"), values)
-    destination = logsumexps_of_tile(logsumexp, place, shape) + offsets
-    tl.store(destination, tl.where(has_keys, values, float("-inf")), rows < place.queries)
-
-    outputs = query_rows(output, place, place.head, 0, place.queries)
-    fill_the_rest(outputs, place.first, share.first, share.end, share.is_too_long, C)
+    values = tl.load(source, has_keys & ~share.is_too_long, float("-inf"))
+    # A NaN fails this too, and so does the -inf that the kernels store for one.
+    is_sound = tl.abs(values) <= LARGEST_SOUND_LOGSUMEXP
+    logsumexps = logsumexps_of_tile(logsumexp, place, shape)
+    if tl.max((has_keys & ~is_sound).to(tl.int32)) == 0:
+        tl.store(logsumexps + offsets, values, rows < place.queries)
+        all_rows = query_rows(output, place, place.head, 0, place.queries)
+        clear_the_rest(all_rows, place.first, share.first, share.end, C)
+    else:
+        span = key_span(place.sequence, place.first, C.tile_rows, C.tile_keys, 1)
+        operands = Operands(query, key, value, bias, scoring, dropout)
+        redone, row_logsumexps = attend(place, span, operands, shape, C)
+        outputs = query_rows(output, place, place.head, place.first, place.queries)
+        store_results(outputs, logsumexps, redone, row_logsumexps, C)

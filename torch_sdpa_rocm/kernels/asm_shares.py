@@ -8,7 +8,7 @@ import triton.language as tl
 from .arguments import Band, Packing, PerBatch, Shape, Slice
 from .bounds import Sequence
 from .schedule import Place, find_place
-from .tiles import Matrix, store_tile
+from .tiles import Matrix, store_tile, zero_tile
 
 
 class Share(NamedTuple):
@@ -18,7 +18,7 @@ class Share(NamedTuple):
     middle: tl.tensor
     end: tl.tensor
     key_end: tl.tensor  # of the keys that some row sees
-    # The sequence is longer than the caller said. The kernels do not get it, and it gets NaN.
+    # The sequence is longer than the caller said. It is left to the portable kernels.
     is_too_long: tl.tensor
 
 
@@ -85,27 +85,18 @@ def find_any_place(
 
 
 @triton.jit
-def _fill(
-    matrix: Matrix, begin: tl.tensor, end: tl.tensor, value: tl.constexpr, C: tl.constexpr
-) -> None:
+def _clear(matrix: Matrix, begin: tl.tensor, end: tl.tensor, C: tl.constexpr) -> None:
     if begin < end:
         data = matrix.data + begin.to(tl.int64) * matrix.row_stride
-        tile = tl.full([C.tile_rows, C.value_dim], value, tl.float32)
-        store_tile(Matrix(data, matrix.row_stride, end - begin), tile, C.value_dim)
+        zeros = zero_tile(C.tile_rows, C.value_dim)
+        store_tile(Matrix(data, matrix.row_stride, end - begin), zeros, C.value_dim)
 
 
 @triton.jit
-def fill_the_rest(
-    matrix: Matrix,
-    first: tl.tensor,
-    begin: tl.tensor,
-    end: tl.tensor,
-    is_too_long: tl.tensor,
-    C: tl.constexpr,
+def clear_the_rest(
+    matrix: Matrix, first: tl.tensor, begin: tl.tensor, end: tl.tensor, C: tl.constexpr
 ) -> None:
     """In the tile from row `first` of a sequence, whose share is the rows `begin` to `end`."""
     last = tl.minimum(first + C.tile_rows, matrix.rows)
-    _fill(matrix, first, tl.minimum(begin, last), 0.0, C)
-    _fill(matrix, tl.maximum(first, end), last, 0.0, C)
-    if is_too_long:
-        _fill(matrix, tl.maximum(first, begin), tl.minimum(end, last), float("nan"), C)
+    _clear(matrix, first, tl.minimum(begin, last), C)
+    _clear(matrix, tl.maximum(first, end), last, C)

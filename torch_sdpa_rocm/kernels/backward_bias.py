@@ -10,14 +10,13 @@ from .arguments import (
     Dropout,
     PerBatch,
     Rows,
-    RowValues,
     Scoring,
     Shape,
     symbol_of,
 )
 from .bounds import load_sequence
 from .dropout import dropout_of_head, through_dropout
-from .gradients import load_row_terms, recompute_weights
+from .gradients import load_row_terms, recompute_weights, terms_of_head
 from .mask import mask_scores, row_is_live
 from .scores import apply_bias, bias_of_head, scale_scores
 from .tiles import load_tile, matrix_of, zero_tile
@@ -37,8 +36,7 @@ def backward_bias(
     key: Rows,
     value: Rows,
     grad_output: Rows,
-    shifts: RowValues,
-    deltas: RowValues,
+    terms: tl.tensor,
     key_lengths: PerBatch,
     query_lengths: PerBatch,
     key_starts: PerBatch,
@@ -93,15 +91,8 @@ def backward_bias(
                         tl.trans(load_tile(values, 0, C.tile_keys, C.value_dim, True)),
                         input_precision="ieee",
                     )
-                    # Both kinds of terms have one layout.
-                    offset = batch * shifts.batch_stride + head * shifts.head_stride
-                    terms = load_row_terms(
-                        shifts.data + offset,
-                        deltas.data + offset,
-                        rows,
-                        sequence.query_length,
-                        True,
-                    )
+                    of_head = terms_of_head(terms, batch, head, shape)
+                    row_terms = load_row_terms(of_head, rows, sequence.query_length, shape, True)
                     scores = scale_scores(products, scoring, C)
                     scores = apply_bias(
                         scores, bias_of_head(bias, batch, head), rows, live, first_key, highest, C
@@ -109,12 +100,12 @@ def backward_bias(
                     scores = tl.where(
                         live[:, None], mask_scores(scores, sequence, rows, first_key), float("-inf")
                     )
-                    weights = recompute_weights(scores, terms.shift[:, None], scoring, C)
+                    weights = recompute_weights(scores, row_terms, scoring, 1, C)
                     head_dropout = dropout_of_head(dropout, batch, head, C)
                     weight_grads = through_dropout(
                         weight_grads, head_dropout, first_row, first_key, C
                     )
-                    score_grads = weights * (weight_grads - terms.delta[:, None])
+                    score_grads = weights * (weight_grads - row_terms.delta[:, None])
                     total += tl.where(scores == float("-inf"), 0.0, score_grads)
 
     total = tl.where(grad_bias.queries == 1, tl.sum(total, 0)[None, :], total)

@@ -13,9 +13,9 @@ from .arguments import (
     Band,
     Bias,
     Dropout,
+    Grades,
     PerBatch,
     Rows,
-    RowValues,
     Scoring,
     Shape,
     Slice,
@@ -23,10 +23,11 @@ from .arguments import (
 )
 from .bounds import KeySpan, Sequence, loop_limits, row_span, tile_start, transposed
 from .dropout import HeadDropout, dropout_of_head, through_dropout
-from .gradients import load_row_terms, recompute_weights, through_soft_cap
+from .gradients import load_row_terms, recompute_weights, terms_of_head, through_soft_cap
 from .mask import key_is_kept, mask_edge_scores
-from .schedule import find_place, key_rows, query_rows, values_of_head
-from .scores import apply_transposed_bias, bias_of_head, scale_scores
+from .one_pass import tiles_to_redo
+from .schedule import Batch, key_rows, place_in, query_rows
+from .scores import Operands, apply_transposed_bias, bias_of_head, scale_scores
 from .tiles import Stream, load_tile, open_stream, read_stream, store_tile, zero_tile
 
 
@@ -41,11 +42,11 @@ class KeyTile(NamedTuple):
     sequence: Sequence  # transposed
     span: KeySpan  # of rows
     scoring: Scoring
+    shape: Shape
 
 
 class Head(NamedTuple):
-    shifts: tl.tensor
-    deltas: tl.tensor
+    terms: tl.tensor
     bias: Bias
     dropout: HeadDropout
 
@@ -70,7 +71,7 @@ def _visit_rows(
             queries, first_row - span.first, C.head_dim, C, WHICH != "interior"
         )
         grad_tile = read_stream(grads, first_row - span.first, C.value_dim, C, WHICH != "interior")
-        terms = load_row_terms(head.shifts, head.deltas, rows, span.end, WHICH != "interior")
+        terms = load_row_terms(head.terms, rows, span.end, tile.shape, WHICH != "interior")
         if C.bias_layout != "none":
             # A bias can leave a row of the span without keys, and a zero weight stops no NaN.
             has_keys = (terms.shift != float("inf"))[:, None]
@@ -87,7 +88,7 @@ def _visit_rows(
                 scores, head.bias, tile.indices, tile.kept, rows, span.end, C
             )
         scores = mask_edge_scores(scores, tile.sequence, span, tile.indices, first_row, WHICH)
-        weights = recompute_weights(scores, terms.shift[None, :], tile.scoring, C)
+        weights = recompute_weights(scores, terms, tile.scoring, 0, C)
         if C.kind != "backward_key":
             used = through_dropout(weights, head.dropout, first_row, tile.first_key, C, True)
             value_total = tl.dot(
@@ -105,32 +106,19 @@ def _visit_rows(
     return key_total, value_total
 
 
-@triton.jit(repr=symbol_of)
-def backward_keys(
-    query: Rows,
-    key: Rows,
-    value: Rows,
+@triton.jit
+def _take_tile(
+    index: tl.tensor,
+    batch: Batch,
+    operands: Operands,
     grad_output: Rows,
     grad_key: Rows,
     grad_value: Rows,
-    shifts: RowValues,
-    deltas: RowValues,
-    key_lengths: PerBatch,
-    query_lengths: PerBatch,
-    key_starts: PerBatch,
-    diagonal_offsets: PerBatch,
-    band: Band,
-    scoring: Scoring,
-    shape: Shape,
-    work: Slice,
-    bias: Bias,
-    dropout: Dropout,
+    terms: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    """As "backward_key" or "backward_value" it computes only that gradient."""
-    place = find_place(
-        key_lengths, query_lengths, key_starts, diagonal_offsets, band, shape, work, True, C
-    )
+    query, key, value, bias, scoring, dropout = operands
+    shape, place = batch.shape, place_in(index, batch, batch.work, True, C)
     sequence, key_head, first_key = place.sequence, place.head, place.first
     span = row_span(sequence, first_key, C)
     indices = first_key + tl.arange(0, C.tile_rows)
@@ -150,12 +138,12 @@ def backward_keys(
             transposed(sequence),
             span,
             scoring,
+            shape,
         )
         first_head = key_head * shape.heads_per_key_head
         for number in range(first_head, first_head + shape.heads_per_key_head):
             head = Head(
-                values_of_head(shifts, place, number),
-                values_of_head(deltas, place, number),
+                terms_of_head(terms, place.batch, number, shape) + place.query_origin,
                 bias_of_head(bias, place.batch, number),
                 dropout_of_head(dropout, place.number, number, C),
             )
@@ -184,3 +172,39 @@ def backward_keys(
     if C.kind != "backward_key":
         value_grads = key_rows(grad_value, place, key_head, first_key, place.keys)
         store_tile(value_grads, tl.where(kept[:, None], value_total, 0.0), C.value_dim)
+
+
+@triton.jit(repr=symbol_of)
+def backward_keys(
+    query: Rows,
+    key: Rows,
+    value: Rows,
+    grad_output: Rows,
+    grad_key: Rows,
+    grad_value: Rows,
+    terms: tl.tensor,
+    grades: Grades,
+    key_lengths: PerBatch,
+    query_lengths: PerBatch,
+    key_starts: PerBatch,
+    diagonal_offsets: PerBatch,
+    band: Band,
+    scoring: Scoring,
+    shape: Shape,
+    work: Slice,
+    bias: Bias,
+    dropout: Dropout,
+    C: tl.constexpr,
+) -> None:
+    """As "backward_key" or "backward_value" it computes only that gradient.
+
+    "backward_redo_keys" is for `one_pass.py`.
+    """
+    batch = Batch(key_lengths, query_lengths, key_starts, diagonal_offsets, band, shape, work)
+    operands = Operands(query, key, value, bias, scoring, dropout)
+    if C.kind == "backward_redo_keys":
+        tiles = tiles_to_redo(grades, shape, work, True, C)
+        for index in tl.range(tl.program_id(0), tiles, tl.num_programs(0), disable_licm=True):
+            _take_tile(index, batch, operands, grad_output, grad_key, grad_value, terms, C)
+    else:
+        _take_tile(tl.program_id(0), batch, operands, grad_output, grad_key, grad_value, terms, C)

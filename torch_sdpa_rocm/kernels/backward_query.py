@@ -14,9 +14,10 @@ from .arguments import (
     Band,
     Bias,
     Dropout,
+    Grades,
     PerBatch,
+    Residual,
     Rows,
-    RowValues,
     Scoring,
     Shape,
     Slice,
@@ -27,18 +28,22 @@ from .bounds import KeySpan, Sequence, key_span, loop_limits, tile_start
 from .dropout import HeadDropout, dropout_of_head, through_dropout
 from .gradients import (
     RowTerms,
+    Saved,
     compute_row_terms,
+    largest_sound_logsumexp,
+    load_live_rows,
     load_logsumexp_grads,
     recompute_weights,
     store_row_terms,
     terms_without_keys,
     through_soft_cap,
-    write_row_terms,
 )
 from .mask import mask_edge_scores, row_is_live
-from .schedule import find_place, key_rows, query_rows
-from .scores import apply_bias, bias_of_head, scale_scores
-from .tiles import Stream, load_tile, open_stream, read_stream, store_tile, zero_tile
+from .one_pass import tiles_to_redo
+from .schedule import Batch, Place, key_rows, place_in, query_rows
+from .scores import Operands, apply_bias, bias_of_head, scale_scores, unit_of
+from .softmax import frame_at, weights_in
+from .tiles import Matrix, Stream, load_tile, open_stream, read_stream, store_tile, zero_tile
 
 
 class QueryTile(NamedTuple):
@@ -51,6 +56,7 @@ class QueryTile(NamedTuple):
     sequence: Sequence
     span: KeySpan
     scoring: Scoring
+    bias: Bias
     dropout: HeadDropout
 
 
@@ -60,11 +66,6 @@ class Sums(NamedTuple):
     magnitudes: tl.tensor  # of the score gradients
 
 
-@triton.jit
-def _start_sums(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> Sums:
-    return Sums(zero_tile(ROWS, WIDTH), tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32))
-
-
 @triton.constexpr_function
 def _negligible_share(dtype: tl.dtype) -> float:
     """Half an ulp, or in fp32 a little under what the accuracy rule allows."""
@@ -72,13 +73,46 @@ def _negligible_share(dtype: tl.dtype) -> float:
 
 
 @triton.jit
+def _scores(
+    products: tl.tensor, tile: QueryTile, first_key: tl.tensor, WHICH: tl.constexpr, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Before the bias and the mask, and after them."""
+    capped = scale_scores(products, tile.scoring, C)
+    scores = capped
+    if C.bias_layout != "none":
+        live = row_is_live(tile.rows, tile.sequence.query_length)
+        scores = apply_bias(scores, tile.bias, tile.rows, live, first_key, tile.span.end, C)
+    return capped, mask_edge_scores(scores, tile.sequence, tile.span, tile.rows, first_key, WHICH)
+
+
+@triton.jit
+def _with_sound_shifts(terms: RowTerms, tile: QueryTile, keys: Stream, C: tl.constexpr) -> RowTerms:
+    """Forms the softmax anew if a logsumexp is too large to hold the sum of its weights."""
+    has_keys, unit, span = terms.shift != float("inf"), unit_of(tile.scoring, C), tile.span
+    largest = tl.max(tl.where(has_keys, tl.abs(terms.shift), 0.0)) * unit
+    if largest > largest_sound_logsumexp(tile.queries.dtype):
+        row_max = tl.full([C.tile_rows], float("-inf"), tl.float32)
+        row_sum = tl.zeros_like(row_max)
+        for first_key in tl.range(span.begin, span.end, C.tile_keys, num_stages=1):
+            key_tile = read_stream(keys, first_key - span.first, C.head_dim, C, True)
+            products = tl.dot(tile.queries, tl.trans(key_tile), input_precision="ieee")
+            _, scores = _scores(products, tile, first_key, "edge", C)
+            frame = frame_at(tl.maximum(row_max, tl.max(scores, 1)), row_max, unit, False)
+            row_sum = row_sum * frame.decay + tl.sum(weights_in(frame, scores, False), 1)
+            row_max = frame.row_max
+        shift = tl.where(has_keys, row_max, float("inf"))
+        terms = RowTerms(shift, tl.where(has_keys, tl.log2(row_sum), 0.0), terms.delta)
+    return terms
+
+
+@triton.jit
 def _visit_keys(
     sums: Sums,
     tile: QueryTile,
     terms: RowTerms,
+    share_of_dp: tl.tensor,
     keys: Stream,
     values: Stream,
-    bias: Bias,
     WHICH: tl.constexpr,
     C: tl.constexpr,
 ) -> Sums:
@@ -93,19 +127,16 @@ def _visit_keys(
         products = tl.dot(tile.queries, tl.trans(key_tile), input_precision="ieee")
         weight_grads = tl.dot(tile.grads, tl.trans(value_tile), input_precision="ieee")
 
-        capped = scale_scores(products, tile.scoring, C)
-        scores = capped
-        if C.bias_layout != "none":
-            live = row_is_live(tile.rows, tile.sequence.query_length)
-            scores = apply_bias(scores, bias, tile.rows, live, first_key, span.end, C)
-        scores = mask_edge_scores(scores, tile.sequence, span, tile.rows, first_key, WHICH)
-        weights = recompute_weights(scores, terms.shift[:, None], tile.scoring, C)
+        capped, scores = _scores(products, tile, first_key, WHICH, C)
+        weights = recompute_weights(scores, terms, tile.scoring, 1, C)
         weight_grads = through_dropout(weight_grads, tile.dropout, tile.first_row, first_key, C)
-        score_grads = weights * (weight_grads - terms.delta[:, None])
+        score_grads = weights * tl.fma(weight_grads, share_of_dp, -terms.delta[:, None])
         total = sums.query_grads
-        if C.kind == "backward_query":
-            uncapped = through_soft_cap(score_grads, capped, tile.scoring, C)
-            total = tl.dot(uncapped.to(key_tile.dtype), key_tile, total, input_precision="ieee")
+        if C.kind != "backward_deltas":
+            used = through_soft_cap(score_grads, capped, tile.scoring, C).to(key_tile.dtype)
+            total = tl.dot(used, key_tile, total, input_precision="ieee")
+            if C.scoring != "softcap":  # What the keys share cancels only if these sum to dLSE.
+                score_grads = used.to(tl.float32)
         sums = Sums(
             total,
             sums.score_grads + tl.sum(score_grads, 1),
@@ -114,18 +145,107 @@ def _visit_keys(
     return sums
 
 
+@triton.jit
+def _common_part(keys: Matrix, C: tl.constexpr) -> tl.tensor:
+    """The largest mean of a column, judged by the first few keys."""
+    SAMPLE: tl.constexpr = 32
+    sums = tl.sum(load_tile(keys, 0, SAMPLE, C.head_dim, True).to(tl.float32), 0)
+    return tl.max(tl.abs(sums)) / tl.minimum(keys.rows, SAMPLE)
+
+
+@triton.jit
+def _differentiate(
+    place: Place, span: KeySpan, operands: Operands, saved: Saved, shape: Shape, C: tl.constexpr
+) -> tuple[RowTerms, tl.tensor]:
+    """Returns the rows' terms and their dQ."""
+    grads = load_live_rows(saved.grad_output, place, C.value_dim, C)
+    terms = compute_row_terms(saved, grads, place, operands.scoring, shape, C)
+    tile = QueryTile(
+        load_live_rows(operands.query, place, C.head_dim, C),
+        grads,
+        place.first,
+        place.first + tl.arange(0, C.tile_rows),
+        place.sequence,
+        span,
+        operands.scoring,
+        bias_of_head(operands.bias, place.batch, place.head),
+        dropout_of_head(operands.dropout, place.number, place.head, C),
+    )
+    key_head = place.head // shape.heads_per_key_head
+    key_matrix = key_rows(operands.key, place, key_head, span.first, span.end)
+    value_matrix = key_rows(operands.value, place, key_head, span.first, span.end)
+    keys = open_stream(key_matrix, C.head_dim, C)
+    values = open_stream(value_matrix, C.value_dim, C)
+    common = _common_part(key_matrix, C)
+    terms = _with_sound_shifts(terms, tile, keys, C)
+
+    # Rows do not mix, so whatever a row without keys holds stays in it.
+    has_keys = terms.shift != float("inf")
+    total, delta = zero_tile(C.tile_rows, C.head_dim), terms.delta
+    # A second pass takes the deltas' errors out again: it adds `P * (0 * dP - error)`.
+    share_of_dp = tl.full([], 1.0, tl.float32)
+    is_due = tl.full([], C.kind != "backward_rows", tl.int1)
+    while is_due:
+        sums = Sums(total, tl.zeros_like(delta), tl.zeros_like(delta))
+        if C.loops == 1:
+            sums = _visit_keys(sums, tile, terms, share_of_dp, keys, values, "all", C)
+        else:
+            sums = _visit_keys(sums, tile, terms, share_of_dp, keys, values, "interior", C)
+            sums = _visit_keys(sums, tile, terms, share_of_dp, keys, values, "edge", C)
+        total = sums.query_grads
+        errors = sums.score_grads - load_logsumexp_grads(saved.grad_logsumexp, place, C.tile_rows)
+        errors = tl.where(has_keys & (share_of_dp != 0.0), errors, 0.0)
+        delta += errors
+        terms, share_of_dp = RowTerms(terms.shift, terms.log2_sum, errors), share_of_dp * 0.0
+
+        # They show beside small score gradients, or in a dQ from which the common part has gone.
+        largest_score_grad = tl.max(tl.where(has_keys, sums.magnitudes, 0.0))
+        largest_query_grad = tl.max(tl.where(has_keys, tl.max(tl.abs(total), 1), 0.0))
+        error = tl.max(tl.abs(errors)) / _negligible_share(grads.dtype)
+        shows = (error > largest_score_grad) | (error * common > largest_query_grad)
+        is_due = shows & (C.kind != "backward_deltas")
+    total = tl.where(has_keys[:, None], total * operands.scoring.scale, 0.0)
+    return RowTerms(terms.shift, terms.log2_sum, delta), total
+
+
+@triton.jit
+def _take_tile(
+    index: tl.tensor,
+    batch: Batch,
+    operands: Operands,
+    saved: Saved,
+    grad_query: Rows,
+    terms: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    WRITES_DQ: tl.constexpr = C.kind != "backward_deltas" and C.kind != "backward_rows"
+    place = place_in(index, batch, batch.work, False, C)
+    span = key_span(place.sequence, place.first, C.tile_rows, C.tile_keys, C.key_alignment)
+    results = query_rows(grad_query, place, place.head, place.first, place.queries)
+    if span.begin == span.end:
+        store_row_terms(terms_without_keys(C.tile_rows), terms, place, batch.shape)
+        if WRITES_DQ:
+            store_tile(results, zero_tile(C.tile_rows, C.head_dim), C.head_dim)
+    else:
+        found, total = _differentiate(place, span, operands, saved, batch.shape, C)
+        store_row_terms(found, terms, place, batch.shape)
+        if WRITES_DQ:
+            store_tile(results, total, C.head_dim)
+
+
 @triton.jit(repr=symbol_of)
 def backward_query(
     query: Rows,
     key: Rows,
     value: Rows,
     output: Rows,
+    residual: Residual,
     grad_output: Rows,
     grad_query: Rows,
     logsumexp: tl.tensor,
     grad_logsumexp: StridedValues,
-    shifts: RowValues,
-    deltas: RowValues,
+    terms: tl.tensor,
+    grades: Grades,
     key_lengths: PerBatch,
     query_lengths: PerBatch,
     key_starts: PerBatch,
@@ -138,83 +258,17 @@ def backward_query(
     dropout: Dropout,
     C: tl.constexpr,
 ) -> None:
-    """Also writes the row terms. As "backward_deltas" it writes nothing else."""
-    place = find_place(
-        key_lengths, query_lengths, key_starts, diagonal_offsets, band, shape, work, False, C
-    )
-    sequence, head, first_row = place.sequence, place.head, place.first
-    span = key_span(sequence, first_row, C.tile_rows, C.tile_keys, C.key_alignment)
-    results = query_rows(grad_query, place, head, first_row, place.queries)
-    sums = _start_sums(C.tile_rows, C.head_dim)
-    if span.begin == span.end:
-        if C.kind == "backward_query":
-            store_tile(results, sums.query_grads, C.head_dim)
-        store_row_terms(terms_without_keys(C.tile_rows), shifts, deltas, place)
-        return
+    """Also writes the row terms.
 
-    queries = query_rows(query, place, head, first_row, sequence.query_length)
-    grads = query_rows(grad_output, place, head, first_row, sequence.query_length)
-    grad_tile = load_tile(grads, 0, C.tile_rows, C.value_dim, True)
-    terms = compute_row_terms(output, grad_tile, logsumexp, grad_logsumexp, place, shape, C)
-    tile = QueryTile(
-        load_tile(queries, 0, C.tile_rows, C.head_dim, True),
-        grad_tile,
-        first_row,
-        first_row + tl.arange(0, C.tile_rows),
-        sequence,
-        span,
-        scoring,
-        dropout_of_head(dropout, place.number, head, C),
-    )
-    key_head = head // shape.heads_per_key_head
-    keys = open_stream(key_rows(key, place, key_head, span.first, span.end), C.head_dim, C)
-    values = open_stream(key_rows(value, place, key_head, span.first, span.end), C.value_dim, C)
-    head_bias = bias_of_head(bias, place.batch, head)
-    # Rows do not mix, so whatever a row without keys holds stays in it.
-    has_keys = terms.shift != float("inf")
-    passes_left = tl.full([], 2 if C.kind == "backward_query" else 1, tl.int32)
-    while passes_left > 0:
-        sums = _start_sums(C.tile_rows, C.head_dim)
-        if C.loops == 1:
-            sums = _visit_keys(sums, tile, terms, keys, values, head_bias, "all", C)
-        else:
-            sums = _visit_keys(sums, tile, terms, keys, values, head_bias, "interior", C)
-            sums = _visit_keys(sums, tile, terms, keys, values, head_bias, "edge", C)
-        errors = sums.score_grads - load_logsumexp_grads(grad_logsumexp, place, C.tile_rows)
-        errors = tl.where(has_keys, errors, 0.0)
-        terms = RowTerms(terms.shift, terms.delta + errors)
-        # The tile is done again only if the errors could show in its largest gradient.
-        largest = tl.max(tl.where(has_keys, sums.magnitudes, 0.0))
-        shows = tl.max(tl.abs(errors)) > _negligible_share(grad_tile.dtype) * largest
-        passes_left = tl.where(shows, passes_left - 1, 0)
-    store_row_terms(terms, shifts, deltas, place)
-    if C.kind == "backward_query":
-        total = tl.where(has_keys[:, None], sums.query_grads * scoring.scale, 0.0)
-        store_tile(results, total, C.head_dim)
-
-
-@triton.jit(repr=symbol_of)
-def backward_rows(
-    output: Rows,
-    grad_output: Rows,
-    logsumexp: tl.tensor,
-    grad_logsumexp: StridedValues,
-    shifts: RowValues,
-    deltas: RowValues,
-    key_lengths: PerBatch,
-    query_lengths: PerBatch,
-    key_starts: PerBatch,
-    diagonal_offsets: PerBatch,
-    band: Band,
-    shape: Shape,
-    work: Slice,
-    C: tl.constexpr,
-) -> None:
-    """Writes each live row's terms, which is all that the gradient of V needs."""
-    place = find_place(
-        key_lengths, query_lengths, key_starts, diagonal_offsets, band, shape, work, False, C
-    )
-    if place.first < place.sequence.query_length:
-        write_row_terms(
-            output, grad_output, logsumexp, grad_logsumexp, shifts, deltas, place, shape, C
-        )
+    As "backward_deltas" it writes nothing else, and as "backward_rows" it leaves the deltas
+    uncorrected too, since the gradient of V needs none. "backward_redo_query" is for `one_pass.py`.
+    """
+    batch = Batch(key_lengths, query_lengths, key_starts, diagonal_offsets, band, shape, work)
+    operands = Operands(query, key, value, bias, scoring, dropout)
+    saved = Saved(output, residual, logsumexp, grad_output, grad_logsumexp)
+    if C.kind == "backward_redo_query":
+        tiles = tiles_to_redo(grades, shape, work, False, C)
+        for index in tl.range(tl.program_id(0), tiles, tl.num_programs(0), disable_licm=True):
+            _take_tile(index, batch, operands, saved, grad_query, terms, C)
+    else:
+        _take_tile(tl.program_id(0), batch, operands, saved, grad_query, terms, C)

@@ -5,13 +5,32 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .arguments import Band, Bias, Dropout, PerBatch, Rows, Scoring, Shape, Slice, symbol_of
+from .arguments import (
+    Band,
+    Bias,
+    Dropout,
+    PerBatch,
+    Residual,
+    Rows,
+    Scoring,
+    Shape,
+    Slice,
+    symbol_of,
+)
 from .bounds import KeySpan, Sequence, key_span, loop_limits, tile_start
 from .dropout import HeadDropout, dropout_of_head, through_dropout
 from .mask import mask_edge_scores, row_is_live
-from .schedule import find_place, key_rows, logsumexps_of_tile, query_rows
-from .scores import apply_bias, bias_of_head, scale_scores
-from .softmax import Softmax, add_values, finish_softmax, start_softmax, weigh_scores
+from .residual import exchanged, is_given, residual_of, residual_rows
+from .schedule import Place, find_place, key_rows, logsumexps_of_tile, query_rows
+from .scores import Operands, apply_bias, bias_of_head, scale_scores, unit_of
+from .softmax import (
+    Softmax,
+    add_values,
+    finish_softmax,
+    largest_weight,
+    start_softmax,
+    weigh_scores,
+)
 from .tiles import (
     Matrix,
     Stream,
@@ -67,7 +86,44 @@ def _visit_keys(
 
 
 @triton.jit
-def _store_results(
+def attend(
+    place: Place, span: KeySpan, operands: Operands, shape: Shape, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The fp32 output and the logsumexp of a tile that sees some key."""
+    query, key, value, bias, scoring, dropout = operands
+    sequence, head, first_row = place.sequence, place.head, place.first
+    rows = first_row + tl.arange(0, C.tile_rows)
+    queries = query_rows(query, place, head, first_row, sequence.query_length)
+    tile = QueryTile(
+        load_tile(queries, 0, C.tile_rows, C.head_dim, True),
+        first_row,
+        rows,
+        row_is_live(rows, sequence.query_length),
+        sequence,
+        span,
+        scoring,
+        unit_of(scoring, C),
+        dropout_of_head(dropout, place.number, head, C),
+    )
+    key_head = head // shape.heads_per_key_head
+    keys = open_stream(key_rows(key, place, key_head, span.first, span.end), C.head_dim, C)
+    values = open_stream(key_rows(value, place, key_head, span.first, span.end), C.value_dim, C)
+    head_bias = bias_of_head(bias, place.batch, head)
+    state = start_softmax(C.tile_rows, tile_width(C.value_dim))
+    if C.loops == 1:
+        state = _visit_keys(state, tile, keys, values, head_bias, "all", C)
+    else:
+        state = _visit_keys(state, tile, keys, values, head_bias, "interior", C)
+        state = _visit_keys(state, tile, keys, values, head_bias, "edge", C)
+    surplus = None
+    if C.fused_exponent:
+        largest = largest_weight(state.row_max, state.row_max, tile.unit)
+        surplus = largest.to(tile.queries.dtype).to(tl.float32) - largest
+    return finish_softmax(state, tile.unit, tile.live, surplus)
+
+
+@triton.jit
+def store_results(
     outputs: Matrix, logsumexps: tl.tensor, output: tl.tensor, logsumexp: tl.tensor, C: tl.constexpr
 ) -> None:
     store_tile(outputs, output, C.value_dim)
@@ -82,6 +138,7 @@ def attention_forward(
     value: Rows,
     output: Rows,
     logsumexp: tl.tensor,
+    residual: Residual,
     key_lengths: PerBatch,
     query_lengths: PerBatch,
     key_starts: PerBatch,
@@ -98,37 +155,20 @@ def attention_forward(
     place = find_place(
         key_lengths, query_lengths, key_starts, diagonal_offsets, band, shape, work, False, C
     )
-    sequence, head, first_row = place.sequence, place.head, place.first
-    span = key_span(sequence, first_row, C.tile_rows, C.tile_keys, C.key_alignment)
-    outputs = query_rows(output, place, head, first_row, place.queries)
+    span = key_span(place.sequence, place.first, C.tile_rows, C.tile_keys, C.key_alignment)
+    outputs = query_rows(output, place, place.head, place.first, place.queries)
     logsumexps = logsumexps_of_tile(logsumexp, place, shape)
-    state = start_softmax(C.tile_rows, tile_width(C.value_dim))
     if span.begin == span.end:
         # The starting state is the result of rows that see no key: zeros and -inf.
-        _store_results(outputs, logsumexps, state.weighted_values, state.row_max, C)
+        state = start_softmax(C.tile_rows, tile_width(C.value_dim))
+        store_results(outputs, logsumexps, state.weighted_values, state.row_max, C)
         return
 
-    rows = first_row + tl.arange(0, C.tile_rows)
-    queries = query_rows(query, place, head, first_row, sequence.query_length)
-    tile = QueryTile(
-        load_tile(queries, 0, C.tile_rows, C.head_dim, True),
-        first_row,
-        rows,
-        row_is_live(rows, sequence.query_length),
-        sequence,
-        span,
-        scoring,
-        scoring.scale if C.scoring == "folded" else tl.full([], 1.0, tl.float32),
-        dropout_of_head(dropout, place.number, head, C),
-    )
-    key_head = head // shape.heads_per_key_head
-    keys = open_stream(key_rows(key, place, key_head, span.first, span.end), C.head_dim, C)
-    values = open_stream(key_rows(value, place, key_head, span.first, span.end), C.value_dim, C)
-    head_bias = bias_of_head(bias, place.batch, head)
-    if C.loops == 1:
-        state = _visit_keys(state, tile, keys, values, head_bias, "all", C)
-    else:
-        state = _visit_keys(state, tile, keys, values, head_bias, "interior", C)
-        state = _visit_keys(state, tile, keys, values, head_bias, "edge", C)
-    output_tile, row_logsumexps = finish_softmax(state, tile.unit, tile.live)
-    _store_results(outputs, logsumexps, output_tile, row_logsumexps, C)
+    kept = residual_rows(residual, place, place.first, shape, C)
+    operands = Operands(query, key, value, bias, scoring, dropout)
+    exact, row_logsumexps = attend(place, span, operands, shape, C)
+    store_results(outputs, logsumexps, exact, row_logsumexps, C)
+    if C.has_residual:  # noqa: SIM102  (the outer test is at compile time)
+        if is_given(residual):
+            steps = residual_of(exact, exact.to(output.data.dtype.element_ty))
+            store_tile(kept, exchanged(steps, 8, C), C.value_dim)

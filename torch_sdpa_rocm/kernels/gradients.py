@@ -9,22 +9,46 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .arguments import Rows, RowValues, Scoring, Shape, StridedValues
-from .schedule import Place, logsumexps_of_tile, query_rows, values_of_head
+from .arguments import Residual, Rows, Scoring, Shape, StridedValues
+from .residual import UNKNOWN, exchanged, is_given, residual_rows, restored
+from .schedule import Place, logsumexps_of_tile, query_rows
+from .scores import unit_of
 from .softmax import LOG2_E
 from .tiles import load_tile
 
 
-class RowTerms(NamedTuple):
-    """A row that is padded or saw no key has shift +inf and delta 0, so its weights are 0."""
+class Saved(NamedTuple):
+    """What forward left, and the gradients of its results."""
 
-    shift: tl.tensor  # the logsumexp, in base 2 where the exponent is fused
+    output: Rows
+    residual: Residual
+    logsumexp: tl.tensor
+    grad_output: Rows
+    grad_logsumexp: StridedValues
+
+
+class RowTerms(NamedTuple):
+    """The logsumexp in two parts, since a huge shift would absorb the other, and the delta.
+
+    A row that is padded or saw no key has shift +inf and delta 0, so its weights are 0.
+    """
+
+    shift: tl.tensor  # a score
+    log2_sum: tl.tensor  # of the weights, once the scores are shifted
     delta: tl.tensor
 
 
+@triton.constexpr_function
+def largest_sound_logsumexp(dtype: tl.dtype) -> float:
+    """Up to here, the rounding of an fp32 logsumexp does not show in the weights."""
+    return 2.0 ** max(20 - dtype.fp_mantissa_width, 4)
+
+
 @triton.jit
-def terms_without_keys(ROWS: tl.constexpr) -> RowTerms:
-    return RowTerms(tl.full([ROWS], float("inf"), tl.float32), tl.zeros([ROWS], tl.float32))
+def load_logsumexps(saved: Saved, place: Place, shape: Shape, ROWS: tl.constexpr) -> tl.tensor:
+    offsets = tl.arange(0, ROWS)
+    live = place.first + offsets < place.sequence.query_length
+    return tl.load(logsumexps_of_tile(saved.logsumexp, place, shape) + offsets, live, float("-inf"))
 
 
 @triton.jit
@@ -36,80 +60,80 @@ def load_logsumexp_grads(grads: StridedValues, place: Place, ROWS: tl.constexpr)
 
 
 @triton.jit
-def compute_row_terms(
-    output: Rows,
-    grads: tl.tensor,
-    logsumexp: tl.tensor,
-    grad_logsumexp: StridedValues,
-    place: Place,
-    shape: Shape,
-    C: tl.constexpr,
-) -> RowTerms:
-    offsets = tl.arange(0, C.tile_rows)
-    live = place.first + offsets < place.sequence.query_length
-    saved = tl.load(logsumexps_of_tile(logsumexp, place, shape) + offsets, live, float("-inf"))
-    has_keys = saved != float("-inf")
+def load_live_rows(tensor: Rows, place: Place, WIDTH: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    rows = query_rows(tensor, place, place.head, place.first, place.sequence.query_length)
+    return load_tile(rows, 0, C.tile_rows, WIDTH, True)
 
-    outputs = query_rows(output, place, place.head, place.first, place.sequence.query_length)
-    products = load_tile(outputs, 0, C.tile_rows, C.value_dim, True).to(tl.float32) * grads
-    direct = load_logsumexp_grads(grad_logsumexp, place, C.tile_rows)
+
+@triton.jit
+def load_residual(saved: Saved, place: Place, shape: Shape, C: tl.constexpr) -> tl.tensor:
+    """Zeros if there is none."""
+    rows = residual_rows(saved.residual, place, place.first, shape, C)
+    count = tl.where(is_given(saved.residual), rows.rows, 0)
+    offsets = tl.arange(0, C.tile_rows)[:, None]
+    addresses = rows.data + (offsets * C.value_dim + tl.arange(0, C.value_dim)[None, :])
+    return exchanged(tl.load(addresses, offsets < count, 0), 4, C)
+
+
+@triton.jit
+def terms_without_keys(ROWS: tl.constexpr) -> RowTerms:
+    zeros = tl.zeros([ROWS], tl.float32)
+    return RowTerms(tl.full([ROWS], float("inf"), tl.float32), zeros, zeros)
+
+
+@triton.jit
+def compute_row_terms(
+    saved: Saved, grads: tl.tensor, place: Place, scoring: Scoring, shape: Shape, C: tl.constexpr
+) -> RowTerms:
+    logsumexps = load_logsumexps(saved, place, shape, C.tile_rows)
+    has_keys = logsumexps != float("-inf")
+    outputs = load_live_rows(saved.output, place, C.value_dim, C)
+    if C.has_residual:
+        steps = load_residual(saved, place, shape, C)
+        outputs = restored(outputs, tl.where(steps == UNKNOWN, 0, steps))
+    direct = load_logsumexp_grads(saved.grad_logsumexp, place, C.tile_rows)
     return RowTerms(
-        tl.where(has_keys, saved * LOG2_E if C.fused_exponent else saved, float("inf")),
-        tl.where(has_keys, tl.sum(products, 1) - direct, 0.0),
+        tl.where(has_keys, tl.div_rn(logsumexps, unit_of(scoring, C)), float("inf")),
+        tl.zeros_like(logsumexps),
+        tl.where(has_keys, tl.sum(outputs.to(tl.float32) * grads, 1) - direct, 0.0),
     )
 
 
 @triton.jit
-def store_row_terms(terms: RowTerms, shifts: RowValues, deltas: RowValues, place: Place) -> None:
-    rows = place.first + tl.arange(0, terms.shift.shape[0])
-    live = rows < place.sequence.query_length
-    tl.store(values_of_head(shifts, place, place.head) + rows, terms.shift, live)
-    tl.store(values_of_head(deltas, place, place.head) + rows, terms.delta, live)
+def terms_of_head(terms: tl.tensor, batch: tl.tensor, head: tl.tensor, shape: Shape) -> tl.tensor:
+    """They lie in a `[B, Hq, 3, Sq]` tensor."""
+    return terms + (batch * shape.heads + head) * 3 * shape.queries
 
 
 @triton.jit
-def write_row_terms(
-    output: Rows,
-    grad_output: Rows,
-    logsumexp: tl.tensor,
-    grad_logsumexp: StridedValues,
-    shifts: RowValues,
-    deltas: RowValues,
-    place: Place,
-    shape: Shape,
-    C: tl.constexpr,
-) -> None:
-    grads = query_rows(grad_output, place, place.head, place.first, place.sequence.query_length)
-    grad_tile = load_tile(grads, 0, C.tile_rows, C.value_dim, True)
-    terms = compute_row_terms(output, grad_tile, logsumexp, grad_logsumexp, place, shape, C)
-    store_row_terms(terms, shifts, deltas, place)
+def store_row_terms(terms: RowTerms, data: tl.tensor, place: Place, shape: Shape) -> None:
+    rows = place.first + tl.arange(0, terms.shift.shape[0])
+    head = terms_of_head(data, place.batch, place.head, shape) + place.query_origin
+    for index in tl.static_range(3):
+        tl.store(
+            head + index * shape.queries + rows, terms[index], rows < place.sequence.query_length
+        )
 
 
 @triton.jit
 def load_row_terms(
-    shifts: tl.tensor, deltas: tl.tensor, rows: tl.tensor, end: tl.tensor, CLIP: tl.constexpr
+    head: tl.tensor, rows: tl.tensor, end: tl.tensor, shape: Shape, CLIP: tl.constexpr
 ) -> RowTerms:
-    if CLIP:
-        live = rows < end
-        terms = RowTerms(
-            tl.load(shifts + rows, live, float("inf")), tl.load(deltas + rows, live, 0.0)
-        )
-    else:
-        terms = RowTerms(tl.load(shifts + rows), tl.load(deltas + rows))
-    return terms
+    live = rows < end if CLIP else tl.full(rows.shape, True, tl.int1)
+    return RowTerms(
+        tl.load(head + rows, live, float("inf")),
+        tl.load(head + shape.queries + rows, live, 0.0),
+        tl.load(head + 2 * shape.queries + rows, live, 0.0),
+    )
 
 
 @triton.jit
 def recompute_weights(
-    scores: tl.tensor, shift: tl.tensor, scoring: Scoring, C: tl.constexpr
+    scores: tl.tensor, terms: RowTerms, scoring: Scoring, KEY_AXIS: tl.constexpr, C: tl.constexpr
 ) -> tl.tensor:
-    if C.fused_exponent:
-        exponents = tl.fma(scores, scoring.scale * LOG2_E, -shift)
-    elif C.scoring == "folded":
-        exponents = (scores * scoring.scale - shift) * LOG2_E
-    else:
-        exponents = (scores - shift) * LOG2_E
-    return tl.exp2(exponents)
+    shifted = scores - tl.expand_dims(terms.shift, KEY_AXIS)
+    log2_sum = tl.expand_dims(terms.log2_sum, KEY_AXIS)
+    return tl.exp2(tl.fma(shifted, unit_of(scoring, C) * LOG2_E, -log2_sum))
 
 
 @triton.jit

@@ -9,9 +9,10 @@ from .arguments import Band, PerBatch, Rows, RowValues, Shape, Slice
 from .bounds import Sequence, banded_sequence, load_sequence
 from .tiles import Matrix, matrix_of
 
-# AMD chips deal workgroups in turn to 8 dies, each with its own L2. With 8 teams of heads on the
-# fastest axis, all tiles of a team meet on one die, and any chip has few heads' K and V in cache.
-DIES = tl.constexpr(8)
+# AMD chips deal workgroups in turn to their dies, each with its own L2. With as many teams of heads
+# on the fastest axis, all tiles of a team meet on one die. Other chips take this many teams, which
+# keeps few heads' K and V in cache.
+TEAMS_WITHOUT_DIES = tl.constexpr(8)
 
 
 class Place(NamedTuple):
@@ -48,12 +49,12 @@ def _locate_tile(
     heads: tl.tensor,
     tiles: tl.tensor,
     LAST_FIRST: tl.constexpr,
-    TEAMS: tl.constexpr,
+    most_teams: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     size = work.heads_per_die
-    first_team = index // (tiles * size * TEAMS) * TEAMS
+    first_team = index // (tiles * size * most_teams) * most_teams
     place = index - first_team * tiles * size
-    teams = tl.minimum(TEAMS, work.pairs // size - first_team)
+    teams = tl.minimum(most_teams, work.pairs // size - first_team)
     turn = place // teams
     pair = work.first_head + (first_team + place % teams) * size + turn % size
     batch = work.first_batch + pair // heads
@@ -96,8 +97,8 @@ def place_in(
     tiles = tiles_per_head(shape, OF_KEYS, C)
     # These keep dQ in cache too, in fp32. They share its rounding, so must count its tiles alike.
     ADDS: tl.constexpr = C.kind == "backward_hopper" or C.kind == "backward_end"
-    TEAMS: tl.constexpr = 1 if ADDS else DIES
-    batch, head, tile = _locate_tile(index, work, heads, tiles, not OF_KEYS, TEAMS)
+    teams = work.dies if C.is_amd else 1 if ADDS else TEAMS_WITHOUT_DIES
+    batch, head, tile = _locate_tile(index, work, heads, tiles, not OF_KEYS, teams)
     zero = head * 0
     if C.packed:
         offsets = key_lengths.data if OF_KEYS else query_lengths.data
@@ -163,6 +164,11 @@ def values_of_head(values: RowValues, place: Place, head: tl.tensor) -> tl.tenso
 
 
 @triton.jit
+def row_number(place: Place, row: tl.tensor, shape: Shape) -> tl.tensor:
+    """In a contiguous `[B, Hq, Sq]` tensor."""
+    return (place.batch * shape.heads + place.head) * shape.queries + (place.query_origin + row)
+
+
+@triton.jit
 def logsumexps_of_tile(logsumexp: tl.tensor, place: Place, shape: Shape) -> tl.tensor:
-    row = place.query_origin + place.first
-    return logsumexp + ((place.batch * shape.heads + place.head) * shape.queries + row)
+    return logsumexp + row_number(place, place.first, shape)

@@ -1,10 +1,23 @@
 """What happens to `q.k` before the mask: scale, soft cap and bias."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from .arguments import Bias, Scoring
+from .arguments import Bias, Dropout, Rows, Scoring
 from .softmax import LOG2_E
+
+
+class Operands(NamedTuple):
+    """The inputs of a portable kernel."""
+
+    query: Rows
+    key: Rows
+    value: Rows
+    bias: Bias
+    scoring: Scoring
+    dropout: Dropout
 
 
 @triton.jit
@@ -27,6 +40,11 @@ def scale_scores(products: tl.tensor, scoring: Scoring, C: tl.constexpr) -> tl.t
     if C.scoring == "softcap":
         products = _soft_cap(products, scoring.softcap)
     return products
+
+
+@triton.jit
+def unit_of(scoring: Scoring, C: tl.constexpr) -> tl.tensor:
+    return scoring.scale if C.scoring == "folded" else tl.full([], 1.0, tl.float32)
 
 
 @triton.jit

@@ -59,9 +59,8 @@ def frame_at(row_max: tl.tensor, old_max: tl.tensor, unit: tl.tensor, FUSED: tl.
 
 
 @triton.jit
-def lagging_frame(old_max: tl.tensor, scores: tl.tensor, unit: tl.tensor) -> Frame:
+def lagging_frame(old_max: tl.tensor, tile_max: tl.tensor, unit: tl.tensor) -> Frame:
     """A fused frame that moves only once a weight would pass 256, so its decay is mostly 1."""
-    tile_max = tl.max(scores, 1)
     row_max = tl.where((tile_max - old_max) * (unit * LOG2_E) > 8.0, tile_max, old_max)
     return frame_at(row_max, old_max, unit, True)
 
@@ -94,9 +93,23 @@ def add_values(state: Softmax, weights: tl.tensor, used: tl.tensor, values: tl.t
 
 
 @triton.jit
-def finish_softmax(state: Softmax, unit: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Returns output and logsumexp: 0 and -inf for a row that is padded or saw no key."""
+def largest_weight(top: tl.tensor, row_max: tl.tensor, unit: tl.tensor) -> tl.tensor:
+    """Of a row's highest score, in the fused frame that it ended in. It is seldom exactly 1."""
+    frame = frame_at(row_max, row_max, unit, True)
+    return tl.exp2(tl.fma(top, frame.unit, frame.shift))
+
+
+@triton.jit
+def finish_softmax(
+    state: Softmax, unit: tl.tensor, live: tl.tensor, surplus: tl.tensor = None
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns output and logsumexp: 0 and -inf for a row that is padded or saw no key.
+
+    `surplus` is what rounding added to the largest weight on its way into the product. Left out of
+    the sum, it would scale the whole output of a row that one key dominates.
+    """
     has_result = live & (state.row_sum != 0.0)
     row_sum = tl.where(has_result, state.row_sum, 1.0)
-    output = tl.where(has_result[:, None], state.weighted_values * (1.0 / row_sum)[:, None], 0.0)
+    factor = 1.0 / (row_sum if surplus is None else row_sum + surplus)
+    output = tl.where(has_result[:, None], state.weighted_values * factor[:, None], 0.0)
     return output, tl.where(has_result, state.row_max * unit + tl.log(row_sum), float("-inf"))

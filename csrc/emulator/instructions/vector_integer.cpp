@@ -63,6 +63,7 @@ void add_sums(Table& table) {
             lanewise([](u32 a, u32 b, Clamp clamp) { return clamp.is_set && b > a ? 0 : a - b; }));
   table.add("v_subrev_u32 v_subrev_nc_u32", lanewise([](u32 a, u32 b) { return b - a; }));
   table.add("v_add_nc_u16 v_add_u16", lanewise([](u16 a, u16 b) -> u16 { return a + b; }));
+  table.add("v_sub_nc_u16 v_sub_u16", lanewise([](u16 a, u16 b) -> u16 { return a - b; }));
   table.add("v_add_nc_u64", lanewise([](u64 a, u64 b) { return a + b; }));
   table.add("v_sub_nc_u64", lanewise([](u64 a, u64 b) { return a - b; }));
   table.add("v_add_co_u32", lanewise([](u32 a, u32 b) { return with_carry(u64{a} + b); }));
@@ -76,10 +77,19 @@ void add_sums(Table& table) {
   table.add("v_add_lshl_u32", lanewise([](u32 a, u32 b, u32 n) { return (a + b) << (n & 31); }));
   table.add("v_lshl_add_u32", lanewise([](u32 a, u32 n, u32 b) { return (a << (n & 31)) + b; }));
   table.add("v_lshl_add_u64", lanewise([](u64 a, u32 n, u64 b) { return (a << (n & 7)) + b; }));
-  table.add("v_min_i32", lanewise([](i32 a, i32 b) { return std::min(a, b); }));
-  table.add("v_max_i32", lanewise([](i32 a, i32 b) { return std::max(a, b); }));
-  table.add("v_min_i64", lanewise([](i64 a, i64 b) { return std::min(a, b); }));
-  table.add("v_max_i64", lanewise([](i64 a, i64 b) { return std::max(a, b); }));
+}
+
+template <typename T>
+void add_extremes(Table& table, const std::string& type) {
+  table.add("v_min_" + type, lanewise([](T a, T b) { return std::min(a, b); }));
+  table.add("v_max_" + type, lanewise([](T a, T b) { return std::max(a, b); }));
+}
+
+template <typename T>
+void add_extremes_of_three(Table& table, const std::string& type) {
+  table.add("v_max3_" + type, lanewise([](T a, T b, T c) { return std::max({a, b, c}); }));
+  table.add("v_med3_" + type,
+            lanewise([](T a, T b, T c) { return std::clamp(c, std::min(a, b), std::max(a, b)); }));
 }
 
 void add_products(Table& table) {
@@ -159,6 +169,11 @@ void add_bitwise(Table& table) {
 void add_vector_integer(Table& table) {
   add_moves(table);
   add_sums(table);
+  add_extremes<i32>(table, "i32");
+  add_extremes<u32>(table, "u32");
+  add_extremes<i64>(table, "i64");
+  add_extremes_of_three<i32>(table, "i32");
+  add_extremes_of_three<u32>(table, "u32");
   add_products(table);
   add_shifts<u16>(table, "16");
   add_shifts<u32>(table, "32");

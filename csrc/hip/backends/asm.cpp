@@ -85,6 +85,7 @@ at::Tensor logsumexp_for_kernels(const Problem& problem, bool is_grouped, const 
 void finish(const Problem& problem, const Plan& plan, const at::Tensor& written,
             const Results& results) {
   KernelLaunch launch(problem);
+  launch.add_inputs();
   launch.arguments.output = launch.rows("output", results.output, true);
   launch.arguments.logsumexp = launch.pointer("logsumexp", results.logsumexp, true);
   launch.arguments.written = launch.row_values("the kernels' logsumexp", written);

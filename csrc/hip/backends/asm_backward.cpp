@@ -4,7 +4,7 @@
 
 #include "asm_operands.h"
 #include "backends.h"
-#include "kernel_launch.h"
+#include "backward_redo.h"
 #include "runtime/devices.h"
 
 namespace sdpa_rocm {
@@ -14,9 +14,12 @@ namespace {
 struct Plans {
   std::shared_ptr<const AsmPlan> kernel;
   std::shared_ptr<const Plan> prepare, row_terms, grad_query, grad_keys;
+  std::shared_ptr<const Plan> exact_deltas;  // two more products, if there is no residual
+  BackwardRedo redo;
 };
 
-Plans load_plans(const Problem& problem, const std::shared_ptr<const AsmFile>& file) {
+Plans load_plans(const Problem& problem, const std::shared_ptr<const AsmFile>& file,
+                 const Backward& backward) {
   const Gpu& gpu = *problem.gpu;
   const auto helper = [&](std::string_view kind) {
     return plan_for(gpu, {.head_dim = problem.head_dim,
@@ -28,7 +31,11 @@ Plans load_plans(const Problem& problem, const std::shared_ptr<const AsmFile>& f
           file->kernel.is_grouped ? plan_for(gpu, asm_prepare_spec()) : nullptr,
           helper("backward_asm_rows"),
           helper(file->kernel.is_gfx1250() ? "backward_asm_unshuffle" : "backward_asm_query"),
-          helper("backward_asm_keys")};
+          helper("backward_asm_keys"),
+          backward.saved.residual.defined()
+              ? nullptr
+              : plan_for(gpu, kernel_spec(problem, "backward_deltas")),
+          BackwardRedo(problem)};
 }
 
 // If a head or batch stride of Q or dO, as a signed number, is at most the row stride, gfx950's
@@ -157,7 +164,9 @@ void run_elements(Problem problem, const AsmBackwardSchedule& schedule, const Pl
 
   KernelLaunch helpers(problem);
   KernelArguments& arguments = helpers.arguments;
-  helpers.add_backward(backward, workspace.shifts, workspace.deltas);
+  helpers.add_inputs();
+  helpers.add_backward(backward);
+  helpers.add_one_pass_terms(*plans.row_terms, workspace.shifts, workspace.deltas);
   arguments.accumulator = helpers.rows("the accumulator", workspace.accumulator, true);
   // The helpers count all rows, and touch these three only in those that have keys.
   move_back(arguments.shifts.data, schedule.first_row);
@@ -172,25 +181,32 @@ void run_elements(Problem problem, const AsmBackwardSchedule& schedule, const Pl
     arguments.value_parts = helpers.rows("the parts of grad_value", workspace.value_parts);
   }
 
+  if (plans.exact_deltas) {
+    helpers.add_terms();
+    helpers.run_on_tiles(*plans.exact_deltas);
+  }
   helpers.run_on_tiles(*plans.row_terms);
   launch_kernel(problem, schedule, plans, backward.grad_output, workspace);
   helpers.run_on_tiles(*plans.grad_query);
   if (has_parts || is_grouped || schedule.keys < problem.keys) {
     helpers.run_on_tiles(*plans.grad_keys, /*of_keys=*/true);
   }
+  if (!plans.exact_deltas) helpers.add_terms();
+  plans.redo.run(helpers);
 }
 
 }  // namespace
 
 void run_asm(const Problem& given, const AsmBackwardSchedule& schedule, const Backward& backward,
              const Gradients& gradients) {
-  const Plans plans = load_plans(given, schedule.file);
+  const Plans plans = load_plans(given, schedule.file, backward);
   const Problem problem = with_readable_lengths(given);
   for (int64_t begin = 0; begin < problem.batch; begin += schedule.elements_per_launch) {
     const int64_t end = begin + schedule.elements_per_launch;
     const auto share = [&](const at::Tensor& tensor) { return part(tensor, 0, begin, end); };
     run_elements(elements_of(problem, begin, end), schedule, plans,
-                 {{share(backward.saved.output), share(backward.saved.logsumexp)},
+                 {{share(backward.saved.output), share(backward.saved.logsumexp),
+                   share(backward.saved.residual)},
                   share(backward.grad_output),
                   share(backward.grad_logsumexp)},
                  {share(gradients.query), share(gradients.key), share(gradients.value)});

@@ -7,7 +7,7 @@ namespace {
 
 constexpr int64_t kLargestRowBytes = 1 << 21;  // It goes through signed 24-bit multiplies.
 constexpr int64_t kSmallestTile = 128;
-// The kernels fold the scale into an exponent, whose rounding overflows for logits near 1e9.
+// The kernels fold the scale into an exponent.
 constexpr double kSmallestScale = 1e-30;
 constexpr double kLargestScale = 1e3;
 constexpr int64_t kRowsThatFillAChip = 256 * 256;

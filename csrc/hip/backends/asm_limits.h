@@ -10,8 +10,6 @@ using Refusal = std::string;
 inline constexpr int64_t kOffsetLimit = int64_t{1} << 32;  // The kernels add up offsets in 32 bits.
 inline constexpr int64_t kRowsPastTheEnd = 512;            // that a kernel may form an offset for
 inline constexpr int64_t kLargestGridSide = 65535;
-// AITER itself prefers other kernels up to here: most of a tile would be empty.
-inline constexpr int64_t kLongestShortSequence = 128;
 
 // Of a 16-bit [B, H, S, D] tensor, in bytes.
 struct Layout {

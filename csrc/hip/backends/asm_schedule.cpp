@@ -62,6 +62,10 @@ std::variant<AsmSchedule, Refusal> schedule_asm(const Problem& problem, bool mus
   AsmSchedule schedule{.elements_per_launch =
                            elements_per_launch(problem, default_output_layout(problem))};
   if (must_be_faster) {
+    if (problem.keeps_residual) {
+      return "gradients are wanted, and its forward keeps no residual, which backward would spend "
+             "two more products on";
+    }
     if (auto reason = speed_refusal(problem, schedule.elements_per_launch)) return *reason;
   }
 
@@ -83,7 +87,7 @@ int64_t elements_per_launch_into(const Problem& problem, const at::Tensor& outpu
 KernelSpec asm_prepare_spec() { return {.kind = "asm_prepare"}; }
 
 KernelSpec asm_finish_spec(const Problem& problem) {
-  return {.head_dim = problem.value_dim, .value_dim = problem.value_dim, .kind = "asm_finish"};
+  return {.head_dim = problem.head_dim, .value_dim = problem.value_dim, .kind = "asm_finish"};
 }
 
 }  // namespace sdpa_rocm

@@ -31,6 +31,7 @@ void run_generated(const Problem& problem, const Results& results) {
   KernelLaunch launch(problem);
   launch.arguments.output = launch.rows("output", output, true);
   launch.arguments.logsumexp = launch.pointer("logsumexp", logsumexp, true);
+  launch.arguments.residual.data = launch.pointer("residual", results.residual, true);
   if (const auto decode = schedule_decode(problem)) {
     run_decode(problem, *decode, launch);
   } else {

@@ -1,5 +1,4 @@
 // The portable backward kernels' arguments. None uses atomics, so the results repeat bit for bit.
-#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
 #include "backends.h"
@@ -32,16 +31,6 @@ void run_for_bias(const Problem& problem, const Plan& plan, const at::Tensor& gr
   }
 }
 
-// The kernel that writes the row terms which the kernels of `of` read.
-KernelSpec backward_rows_spec(const KernelSpec& of) {
-  return {.head_dim = of.value_dim,
-          .value_dim = of.value_dim,
-          .dtype = of.dtype,
-          .scoring = of.scoring == "folded" ? "folded" : "scaled",
-          .kind = "backward_rows",
-          .packed = of.packed};
-}
-
 }  // namespace
 
 void run_generated(const Problem& problem, const Backward& backward, const Gradients& gradients) {
@@ -61,25 +50,20 @@ void run_generated(const Problem& problem, const Backward& backward, const Gradi
 
   if (try_hopper(problem, backward, gradients)) return;
 
-  const KernelSpec spec = kernel_spec(problem);
   const auto plan_of = [&](std::string_view kind) {
-    KernelSpec wanted = spec;
-    wanted.kind = kind;
-    return kind.empty() ? nullptr : plan_for(*problem.gpu, wanted);
+    return kind.empty() ? nullptr : plan_for(*problem.gpu, kernel_spec(problem, kind));
   };
   const bool needs_deltas = gradients.key.defined() || gradients.bias.defined();
-  const auto for_rows = gradients.query.defined() ? plan_of("backward_query")
-                        : needs_deltas ? plan_of("backward_deltas")
-                                       : plan_for(*problem.gpu, backward_rows_spec(spec));
+  const auto for_rows = plan_of(gradients.query.defined() ? "backward_query"
+                                : needs_deltas            ? "backward_deltas"
+                                                          : "backward_rows");
   const auto for_keys = plan_of(kind_for_keys(gradients));
   const auto for_bias = plan_of(gradients.bias.defined() ? "backward_bias" : "");
 
-  const auto options = backward.saved.logsumexp.options();
-  const at::Tensor shifts = at::empty(backward.saved.logsumexp.sizes(), options);
-  const at::Tensor deltas = at::empty(shifts.sizes(), options);
   KernelLaunch launch(problem);
   launch.add_inputs();
-  launch.add_backward(backward, shifts, deltas);
+  launch.add_backward(backward);
+  launch.add_terms();
   const Gradients written = launch.add_gradients(gradients);
 
   launch.order_by_length();

@@ -16,7 +16,6 @@ constexpr int64_t kFewestOrderedKeys = 1024;
 constexpr int64_t kLargestOrderedBatch = 1024;
 // A queue counts in 32 bits, and a tile has at least 64 rows.
 constexpr int64_t kMostQueuedRows = int64_t{1} << 33;
-constexpr int64_t kDies = 8;  // as in kernels/schedule.py
 
 bool is_ragged(const Problem& problem) {
   return problem.batch > 1 && (problem.key_lengths.defined() || problem.query_lengths.defined() ||
@@ -37,8 +36,8 @@ std::optional<KernelSpec> tuned_forward_spec(const Problem& problem) {
                               problem.most_queries() >= fewest_tuned_rows &&
                               problem.head_dim <= kWidestPingpong;
   if (!suits_pingpong && !suits_hopper(problem)) return {};
-  KernelSpec spec = kernel_spec(problem);
-  spec.kind = suits_pingpong ? "forward_pingpong" : "forward_hopper";
+  const KernelSpec spec =
+      kernel_spec(problem, suits_pingpong ? "forward_pingpong" : "forward_hopper");
   return spec.is_plain() ? std::optional(spec) : std::nullopt;
 }
 
@@ -65,8 +64,9 @@ bool ranks_queue(const Problem& problem, bool is_backward) {
 int64_t heads_per_die(const Problem& problem) {
   // Dies cannot take over each other's work, so each needs an equal part of every length.
   const int64_t alike = problem.heads * (is_ragged(problem) ? 1 : problem.batch);
-  if (problem.gpu->vendor != Vendor::Amd || alike % kDies != 0) return 1;
-  return std::gcd(problem.heads / problem.key_heads, alike / kDies);
+  const int64_t dies = problem.gpu->xcds;
+  if (problem.gpu->vendor != Vendor::Amd || alike % dies != 0) return 1;
+  return std::gcd(problem.heads / problem.key_heads, alike / dies);
 }
 
 }  // namespace sdpa_rocm

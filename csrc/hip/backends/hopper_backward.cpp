@@ -3,35 +3,33 @@
 #include <ATen/ops/empty.h>
 
 #include "backends.h"
+#include "backward_redo.h"
 #include "generated_schedule.h"
-#include "kernel_launch.h"
 
 namespace sdpa_rocm {
 namespace {
 
-// Up to here a call is cheap either way, and the portable kernels' deltas are exact.
-constexpr int64_t kLongestShortSequence = 128;
 constexpr int64_t kEndingsPerWorkgroup = 8;
 
-bool is_eligible(const Problem& problem, const KernelSpec& spec, const Gradients& gradients) {
-  return suits_hopper(problem) && spec.is_plain() && gradients.query.defined() &&
-         gradients.key.defined() && gradients.value.defined() &&
-         !at::globalContext().deterministicAlgorithms() &&
+// Without a residual the deltas would take two more products, as in the portable kernels.
+bool is_eligible(const Problem& problem, const Backward& backward, const Gradients& gradients) {
+  return backward.saved.residual.defined() && suits_hopper(problem) &&
+         kernel_spec(problem).is_plain() && gradients.query.defined() && gradients.key.defined() &&
+         gradients.value.defined() && !at::globalContext().deterministicAlgorithms() &&
          std::min(problem.most_queries(), problem.most_keys()) > kLongestShortSequence;
 }
 
 }  // namespace
 
 bool try_hopper(const Problem& problem, const Backward& backward, const Gradients& gradients) {
-  KernelSpec spec = kernel_spec(problem);
-  if (!is_eligible(problem, spec, gradients)) return false;
+  if (!is_eligible(problem, backward, gradients)) return false;
   const auto plan_of = [&](std::string_view kind) {
-    spec.kind = kind;
-    return plan_for(*problem.gpu, spec);
+    return plan_for(*problem.gpu, kernel_spec(problem, kind));
   };
   const auto for_all = plan_of("backward_hopper");
   if (!for_all) return false;
   const auto begin = plan_of("backward_begin"), end = plan_of("backward_end");
+  const BackwardRedo redo(problem);
 
   const auto options = backward.saved.logsumexp.options();
   const at::Tensor shifts = at::empty(backward.saved.logsumexp.sizes(), options);
@@ -40,7 +38,9 @@ bool try_hopper(const Problem& problem, const Backward& backward, const Gradient
   KernelLaunch launch(problem);
   const int64_t workgroups = launch.workgroups_for_queue(*for_all, /*of_keys=*/true);
   launch.add_inputs();
-  launch.add_backward(backward, shifts, deltas);
+  launch.add_backward(backward);
+  launch.add_terms();
+  launch.add_one_pass_terms(*begin, shifts, deltas);
   const Gradients written = launch.add_gradients(gradients);
   launch.arguments.accumulator = launch.rows("the accumulator", accumulator, true);
   int32_t* const counters = launch.add_queue(ranks_queue(problem, /*is_backward=*/true),
@@ -53,6 +53,7 @@ bool try_hopper(const Problem& problem, const Backward& backward, const Gradient
   launch.run_on_tiles(*begin);
   launch.run_from_queue(*for_all, /*of_keys=*/true);
   launch.run(*end, kEndingsPerWorkgroup * workgroups, /*starts_early=*/true);
+  redo.run(launch);
   copy_wanted(written, gradients);
   return true;
 }

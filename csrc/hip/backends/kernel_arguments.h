@@ -14,6 +14,13 @@ struct KernelArguments {
     int64_t batch_stride, head_stride;
     int32_t row_stride;
   };
+  struct Residual {
+    void* data;
+  };
+  struct Grades {
+    void* data;
+    int32_t count;
+  };
   struct Cache {
     const void* data;
     int64_t page_stride, head_stride, row_stride;
@@ -52,7 +59,7 @@ struct KernelArguments {
   };
   struct Slice {
     int64_t first_batch;
-    int32_t first_head, pairs, heads_per_die;
+    int32_t first_head, pairs, heads_per_die, dies;
     void* order;
   };
   struct Queue {
@@ -99,7 +106,9 @@ struct KernelArguments {
   BiasGradient grad_bias;
   RowValues shifts, deltas;
   Dropout dropout;
-  void* logsumexp;
+  void *logsumexp, *terms;
+  Residual residual;
+  Grades grades;
   Bias bias;
   PerBatch key_lengths, query_lengths, key_starts, diagonal_offsets;
   Band band;

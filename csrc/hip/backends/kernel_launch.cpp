@@ -134,8 +134,7 @@ void KernelLaunch::add_scoring() {
   }
 }
 
-void KernelLaunch::add_backward(const Backward& backward, const at::Tensor& shifts,
-                                const at::Tensor& deltas) {
+void KernelLaunch::add_backward(const Backward& backward) {
   arguments.output = readable_rows("output", backward.saved.output);
   arguments.grad_output = readable_rows("grad_output", backward.grad_output);
   arguments.logsumexp =
@@ -144,6 +143,26 @@ void KernelLaunch::add_backward(const Backward& backward, const at::Tensor& shif
     arguments.grad_logsumexp = {pointer("grad_logsumexp", grad), grad.stride(0), grad.stride(1),
                                 grad.stride(2), true};
   }
+  if (const at::Tensor& given = backward.saved.residual; given.defined()) {
+    const bool in_place = given.is_contiguous() && has_aligned_rows(given, kVectorBytes);
+    arguments.residual.data =
+        pointer("residual",
+                in_place ? given : owned_.emplace_back(given.clone(at::MemoryFormat::Contiguous)));
+  }
+}
+
+void KernelLaunch::add_terms() {
+  owned_.push_back(at::empty({problem_.batch, problem_.heads, 3, problem_.queries},
+                             problem_.query.options().dtype(at::kFloat)));
+  arguments.terms = pointer("the row terms", owned_.back(), true);
+}
+
+void KernelLaunch::add_one_pass_terms(const Plan& writer, const at::Tensor& shifts,
+                                      const at::Tensor& deltas) {
+  const int64_t count = problem_.batch * problem_.heads * tiles_per_head(writer, false);
+  const int64_t vectors = (count + kVectorBytes - 1) / kVectorBytes;
+  owned_.push_back(at::empty({vectors * kVectorBytes}, problem_.query.options().dtype(at::kChar)));
+  arguments.grades = {pointer("the grades", owned_.back(), true), static_cast<int32_t>(count)};
   arguments.shifts = row_values("the shifts", shifts, true);
   arguments.deltas = row_values("the deltas", deltas, true);
 }
@@ -212,8 +231,12 @@ int32_t* KernelLaunch::add_queue(bool has_order, int64_t counters) {
 }
 
 void KernelLaunch::set_slice(int64_t first, int64_t pairs, int64_t heads, int64_t per_die) {
-  arguments.work = {first / heads, static_cast<int32_t>(first % heads), static_cast<int32_t>(pairs),
-                    static_cast<int32_t>(per_die), arguments.work.order};
+  arguments.work = {first / heads,
+                    static_cast<int32_t>(first % heads),
+                    static_cast<int32_t>(pairs),
+                    static_cast<int32_t>(per_die),
+                    static_cast<int32_t>(problem_.gpu->xcds),
+                    arguments.work.order};
 }
 
 void KernelLaunch::reserve_scratch(const Plan& plan, int64_t workgroups) {
@@ -249,6 +272,13 @@ int64_t KernelLaunch::tiles_per_head(const Plan& plan, bool of_keys) const {
 void KernelLaunch::run_on_tiles(const Plan& plan, bool of_keys) {
   const int64_t heads = of_keys ? problem_.key_heads : problem_.heads;
   run_on_heads(plan, heads, tiles_per_head(plan, of_keys), of_keys ? 1 : heads_per_die(problem_));
+}
+
+void KernelLaunch::run_over_tiles(const Plan& plan, bool of_keys) {
+  const int64_t heads = of_keys ? problem_.key_heads : problem_.heads;
+  const int64_t pairs = problem_.batch * heads;
+  set_slice(0, pairs, heads);
+  run(plan, std::min<int64_t>(problem_.gpu->compute_units, pairs * tiles_per_head(plan, of_keys)));
 }
 
 int64_t KernelLaunch::workgroups_for_queue(const Plan& plan, bool of_keys) const {

@@ -21,7 +21,11 @@ class KernelLaunch {
   void add_inputs();
   // The same for the decode kernels, which take K and V as caches.
   void add_caches();
-  void add_backward(const Backward& backward, const at::Tensor& shifts, const at::Tensor& deltas);
+  void add_backward(const Backward& backward);
+  // Makes room for the row terms of the portable backward kernels.
+  void add_terms();
+  // Those of a one-pass kernel, and room for the grades of `writer`.
+  void add_one_pass_terms(const Plan& writer, const at::Tensor& shifts, const at::Tensor& deltas);
   // Returns where they are written: elsewhere, for one whose rows lie too far apart.
   Gradients add_gradients(const Gradients& gradients);
 
@@ -47,6 +51,8 @@ class KernelLaunch {
   void run_on_heads(const Plan& plan, int64_t heads, int64_t workgroups, int64_t per_die = 1);
   // One workgroup for each tile of rows, or of keys, of each head.
   void run_on_tiles(const Plan& plan, bool of_keys = false);
+  // One workgroup for each compute unit, which strides over the tiles.
+  void run_over_tiles(const Plan& plan, bool of_keys);
   // As many as are resident at once, or as there are tiles.
   int64_t workgroups_for_queue(const Plan& plan, bool of_keys = false) const;
   // Those take the tiles from `arguments.queue`, and start early.
@@ -65,8 +71,8 @@ class KernelLaunch {
 
   const Problem& problem_;
   int64_t scratch_bytes_ = 0;
-  c10::SmallVector<at::Tensor, 5> owned_;
-  c10::SmallVector<LaunchTensor, 12> tensors_;
+  c10::SmallVector<at::Tensor, 8> owned_;
+  c10::SmallVector<LaunchTensor, 24> tensors_;
 };
 
 // The tensor itself if the kernels can write to it, else an empty one of its shape.

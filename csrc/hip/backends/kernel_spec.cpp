@@ -50,7 +50,7 @@ bool has_aligned_rows(const at::Tensor& tensor, int64_t bytes) {
   return aligned && (tensor.size(3) == 1 || tensor.stride(3) == 1);
 }
 
-KernelSpec kernel_spec(const Problem& problem) {
+KernelSpec kernel_spec(const Problem& problem, std::string_view kind) {
   return {
       .head_dim = problem.head_dim,
       // Without values the logsumexp is still wanted; the keys stand in for them.
@@ -59,6 +59,7 @@ KernelSpec kernel_spec(const Problem& problem) {
       .scoring = scoring_of(problem),
       .bias_dtype = problem.bias.defined() ? short_name(problem.bias.scalar_type()) : "none",
       .bias_layout = bias_layout_of(problem),
+      .kind = kind,
       .dropout = problem.dropout_p > 0,
       .packed = problem.packing.has_value(),
       .pages = problem.paging ? short_name(problem.key.scalar_type()) : "none",

@@ -12,6 +12,9 @@ namespace sdpa_rocm {
 // Kernels address global memory in vectors of up to this many bytes.
 inline constexpr int64_t kVectorBytes = 16;
 
+// Up to here most of a tile of AITER's kernels, or of a one-pass kernel, would be empty.
+inline constexpr int64_t kLongestShortSequence = 128;
+
 // The strings are literals.
 struct KernelSpec {
   int64_t head_dim;
@@ -37,7 +40,7 @@ struct KernelSpec {
   }
 };
 
-KernelSpec kernel_spec(const Problem& problem);
+KernelSpec kernel_spec(const Problem& problem, std::string_view kind = "forward");
 
 // The stride of a dimension of size 1 may be anything, so it must not spoil an alignment check.
 inline int64_t used_stride(const at::Tensor& tensor, int64_t dim) {

@@ -1,12 +1,14 @@
 // The CPU and GPU kernels of the operators: validate, select, run.
+#include <ATen/ops/empty.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <torch/library.h>
 
 #include "backends/backends.h"
 #include "backends/decode_schedule.h"
 #include "backends/generated_schedule.h"
-#include "selection.h"
+#include "choices.h"
 #include "signatures.h"
+#include "training.h"
 
 namespace sdpa_rocm {
 namespace {
@@ -63,10 +65,21 @@ Strings kernels_of(const Selection& selection, const Problem& problem) {
   return kernels;
 }
 
-Results attend(const Problem& problem) {
+bool writes_residual(const Selection& selection, const Problem& problem) {
+  return selection.backend == Backend::Generated && problem.has_rows() &&
+         kernel_spec(problem).is_plain() && !schedule_decode(problem);
+}
+
+Results attend(Problem problem, bool keeps_residual = false) {
+  problem.keeps_residual = keeps_residual;
   const Selection selection = select_backend(problem, forced_backend());
   Results results = allocate_results(problem);
+  if (keeps_residual) {
+    results.residual = at::empty(results.output.sizes(), results.output.options().dtype(at::kChar));
+    if (!writes_residual(selection, problem)) results.residual.fill_(kUnknownResidual);
+  }
   run(selection, problem, results);
+  note_choices(results.logsumexp);
   return results;
 }
 
@@ -75,6 +88,11 @@ struct Kernels {
   static std::tuple<at::Tensor, at::Tensor> attention(Arguments... arguments) {
     Results results = attend(validate(Call{arguments...}));
     return {std::move(results.output), std::move(results.logsumexp)};
+  }
+
+  static std::tuple<at::Tensor, at::Tensor, at::Tensor> forward(Arguments... arguments) {
+    Results results = attend(validate(Call{arguments...}), /*keeps_residual=*/true);
+    return {std::move(results.output), std::move(results.logsumexp), std::move(results.residual)};
   }
 
   static void attention_out(Arguments... arguments, const at::Tensor& output,
@@ -91,7 +109,8 @@ struct Kernels {
   }
 
   static std::tuple<std::string, Strings, Strings, Strings> explain(Arguments... arguments) {
-    const Problem problem = validate(Call{arguments...});
+    Problem problem = validate(Call{arguments...});
+    problem.keeps_residual = wants_residual({c10::IValue(arguments)...});
     const Selection selection = select_backend(problem, forced_backend());
     Strings names, reasons;
     for (const auto& [declined, reason] : declined_backends(problem, selection.backend)) {
@@ -108,6 +127,11 @@ struct PackedKernel {
   static std::tuple<at::Tensor, at::Tensor> attention(Arguments... arguments) {
     const Results results = attend(validate(PackedCall{arguments...}));
     return {as_tokens(results.output), results.logsumexp.squeeze(0)};
+  }
+
+  static std::tuple<at::Tensor, at::Tensor, at::Tensor> forward(Arguments... arguments) {
+    const Results results = attend(validate(PackedCall{arguments...}), /*keeps_residual=*/true);
+    return {as_tokens(results.output), results.logsumexp.squeeze(0), results.residual.squeeze(0)};
   }
 };
 
@@ -128,11 +152,18 @@ void register_attention(torch::Library& library) {
   library.impl("paged_attention", TORCH_FN(WithPagedArguments<PagedKernel>::attention));
 }
 
+void register_training(torch::Library& library) {
+  library.impl("attention_forward", TORCH_FN(Attention::forward));
+  library.impl("varlen_attention_forward", TORCH_FN(WithPackedArguments<PackedKernel>::forward));
+}
+
 }  // namespace
 
 // ROCm builds of PyTorch use the CUDA key too.
 TORCH_LIBRARY_IMPL(sdpa_rocm, CUDA, library) { register_attention(library); }
 TORCH_LIBRARY_IMPL(sdpa_rocm, CPU, library) { register_attention(library); }
+TORCH_LIBRARY_IMPL(_sdpa_rocm, CUDA, library) { register_training(library); }
+TORCH_LIBRARY_IMPL(_sdpa_rocm, CPU, library) { register_training(library); }
 
 TORCH_LIBRARY_IMPL(_sdpa_rocm, CompositeExplicitAutograd, library) {
   library.impl("explain", TORCH_FN(Attention::explain));

@@ -1,16 +1,16 @@
 // The autograd kernels. One serves both differentiable operators, whose backward operators take
-// the gradients, the results and what is wanted, and then the forward's own arguments.
+// the gradients, the results and what is wanted, and then the forward's own arguments and the
+// residual.
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/GradMode.h>
-#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
-#include "runtime/devices.h"
-#include "selection.h"
+#include "choices.h"
 #include "signatures.h"
+#include "training.h"
 
 namespace sdpa_rocm {
 namespace {
@@ -24,7 +24,6 @@ void redispatch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* 
   op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
 }
 
-// The forward's choices belong to its thread, and backward may run on another or after them.
 // Compiled autograd can carry only plain values, so they are saved as numbers.
 void save_choices(AutogradContext* context) {
   const StandIn stand_in = current_stand_in();
@@ -33,25 +32,24 @@ void save_choices(AutogradContext* context) {
   if (const auto forced = forced_backend()) context->saved_data["backend"] = backend_name(*forced);
 }
 
-// Until the result goes out of scope.
-auto restore_choices(AutogradContext* context) {
+Choices saved_choices(AutogradContext* context) {
   auto& saved = context->saved_data;
-  const StandIn stand_in{reinterpret_cast<const Gpu*>(saved["gpu"].toInt()),
-                         static_cast<uintptr_t>(saved["stream"].toInt())};
-  std::optional<Backend> forced;
-  if (saved.count("backend")) forced = parse_backend(saved["backend"].toStringRef(), "backend");
-  return c10::make_scope_exit(
-      [stand_in = exchange_stand_in(stand_in), forced = exchange_forced_backend(forced)] {
-        exchange_stand_in(stand_in);
-        exchange_forced_backend(forced);
-      });
+  Choices choices{{reinterpret_cast<const Gpu*>(saved["gpu"].toInt()),
+                   static_cast<uintptr_t>(saved["stream"].toInt())}};
+  if (saved.count("backend"))
+    choices.backend = parse_backend(saved["backend"].toStringRef(), "backend");
+  return choices;
+}
+
+c10::OperatorHandle find_operator(const std::string& name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
 }
 
 struct Attention : torch::autograd::Function<Attention> {
   static variable_list forward(AutogradContext* context, const at::Tensor&, const at::Tensor&,
                                const at::Tensor&, const OptionalTensor&,
                                const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                               Stack* stack) {
+                               Stack* stack, bool keeps_residual) {
     save_choices(context);
     context->saved_data["operator"] = "_" + op.schema().name() + "_backward";
     const auto& parameters = op.schema().arguments();
@@ -62,7 +60,9 @@ struct Attention : torch::autograd::Function<Attention> {
       tensors.push_back(argument.isTensor() ? argument.toTensor() : at::Tensor());
     }
 
-    redispatch(op, keys, stack);
+    redispatch(keeps_residual ? find_operator("_" + op.schema().name() + "_forward") : op, keys,
+               stack);
+    tensors.push_back(keeps_residual ? torch::jit::pop(*stack).toTensor() : at::Tensor());
     auto [output, logsumexp] =
         std::pair{torch::jit::peek(*stack, 0, 2).toTensor(), stack->back().toTensor()};
     torch::jit::drop(*stack, 2);
@@ -91,11 +91,9 @@ struct Attention : torch::autograd::Function<Attention> {
     Stack stack{optional(grads[0]), optional(grads[1]), tensors.end()[-2], tensors.back(), wanted};
     stack.insert(stack.end(), arguments.begin(), arguments.end());
 
-    const auto restored = restore_choices(context);
-    c10::Dispatcher::singleton()
-        .findSchemaOrThrow(context->saved_data["operator"].toStringRef().c_str(), "")
-        .callBoxed(stack);
-    variable_list gradients(7);  // one per parameter of forward()
+    const auto adopted = adopt(saved_choices(context));
+    find_operator(context->saved_data["operator"].toStringRef()).callBoxed(stack);
+    variable_list gradients(8);  // one per parameter of forward()
     for (size_t input = 0; input < 4; ++input) {
       if (wanted[input]) gradients[input] = stack[input].toTensor();
     }
@@ -127,7 +125,9 @@ void record_gradients(const c10::OperatorHandle& op, c10::DispatchKeySet keys, S
   const OptionalTensor bias = arguments[kBiasIndex].isTensor()
                                   ? OptionalTensor(arguments[kBiasIndex].toTensor())
                                   : std::nullopt;
-  for (at::Tensor& result : Attention::apply(query, key, value, bias, op, keys, stack))
+  const bool keeps_residual = wants_residual(arguments);
+  for (at::Tensor& result :
+       Attention::apply(query, key, value, bias, op, keys, stack, keeps_residual))
     stack->emplace_back(std::move(result));
 }
 
@@ -156,6 +156,8 @@ TORCH_LIBRARY_IMPL(sdpa_rocm, Autograd, library) {
 
 // Double backward raises when it is attempted, and not when a graph is merely kept for it.
 TORCH_LIBRARY_IMPL(_sdpa_rocm, Autograd, library) {
+  library.impl("attention_forward", torch::autograd::autogradNotImplementedFallback());
+  library.impl("varlen_attention_forward", torch::autograd::autogradNotImplementedFallback());
   library.impl("attention_backward", torch::autograd::autogradNotImplementedFallback());
   library.impl("varlen_attention_backward", torch::autograd::autogradNotImplementedFallback());
 }

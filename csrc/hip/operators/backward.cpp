@@ -4,7 +4,7 @@
 #include <torch/library.h>
 
 #include "backends/backends.h"
-#include "selection.h"
+#include "choices.h"
 #include "signatures.h"
 
 namespace sdpa_rocm {
@@ -50,13 +50,15 @@ at::Tensor returned(const at::Tensor& gradient, const Problem& problem, Shape sh
 template <typename... Arguments>
 struct PaddedKernel {
   static Returned run(Optional grad_output, Optional grad_logsumexp, Required output,
-                      Required logsumexp, Wanted wanted, Arguments... arguments) {
+                      Required logsumexp, Wanted wanted, Arguments... arguments,
+                      Optional residual) {
+    const auto adopted = adopt(noted_choices(logsumexp).value_or(current_choices()));
     const Call call{arguments...};
     const Problem problem = validate(call);
     const at::IntArrayRef bias_sizes =
         problem.bias.defined() ? call.bias->sizes() : at::IntArrayRef();
     const auto [query, key, value, bias] =
-        differentiate(problem, {output, logsumexp},
+        differentiate(problem, {output, logsumexp, residual.value_or(at::Tensor())},
                       {grad_output.value_or(at::Tensor()), grad_logsumexp.value_or(at::Tensor())},
                       wanted, bias_sizes);
     const std::identity as_it_is;
@@ -70,12 +72,15 @@ struct PaddedKernel {
 template <typename... Arguments>
 struct PackedKernel {
   static Returned run(Optional grad_output, Optional grad_logsumexp, Required output,
-                      Required logsumexp, Wanted wanted, Arguments... arguments) {
+                      Required logsumexp, Wanted wanted, Arguments... arguments,
+                      Optional residual) {
+    const auto adopted = adopt(noted_choices(logsumexp).value_or(current_choices()));
     const Problem problem = validate(PackedCall{arguments...});
+    const Results saved{as_one_element(output), logsumexp.unsqueeze(0),
+                        residual ? residual->unsqueeze(0) : at::Tensor()};
     const Results grads{grad_output ? as_one_element(*grad_output) : at::Tensor(),
                         grad_logsumexp ? grad_logsumexp->unsqueeze(0) : at::Tensor()};
-    const auto [query, key, value, bias] =
-        differentiate(problem, {as_one_element(output), logsumexp.unsqueeze(0)}, grads, wanted, {});
+    const auto [query, key, value, bias] = differentiate(problem, saved, grads, wanted, {});
     return {returned(query, problem, as_tokens), returned(key, problem, as_tokens),
             returned(value, problem, as_tokens), returned(bias, problem, as_tokens)};
   }

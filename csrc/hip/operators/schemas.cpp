@@ -22,7 +22,12 @@ std::string backward_schema(const std::string& name, const std::string& argument
   return name +
          "_backward(Tensor? grad_output, Tensor? grad_logsumexp, Tensor output, "
          "Tensor logsumexp, bool[4] wanted, " +
-         arguments + ") -> (Tensor, Tensor, Tensor, Tensor)";
+         arguments + ", Tensor? residual=None) -> (Tensor, Tensor, Tensor, Tensor)";
+}
+
+// Autograd calls this in the public operator's place, where backward wants a residual.
+std::string training_schema(const std::string& name, const std::string& arguments) {
+  return name + "_forward(" + arguments + ") -> (Tensor output, Tensor logsumexp, Tensor residual)";
 }
 
 }  // namespace
@@ -56,6 +61,9 @@ TORCH_LIBRARY(sdpa_rocm, library) {
 
 TORCH_LIBRARY(_sdpa_rocm, library) {
   const std::vector tags{at::Tag::pt2_compliant_tag, at::Tag::needs_exact_strides};
+  library.def(training_schema("attention", kAttentionArguments).c_str(), tags);
+  library.def(training_schema("varlen_attention", kVarlenArguments).c_str(),
+              {at::Tag::pt2_compliant_tag});
   library.def(backward_schema("attention", kAttentionArguments).c_str(), tags);
   library.def(backward_schema("varlen_attention", kVarlenArguments).c_str(), tags);
   library.def(("explain(" + kAttentionArguments +

@@ -20,7 +20,7 @@ constexpr int64_t kLargestHeadDim = 256;
 // Keeps the kernels' 32-bit indices, and the grid of one head, in range.
 constexpr int64_t kLargestExtent = 1 << 28;
 
-thread_local std::optional<Backend> thread_backend;
+thread_local std::optional<Backend> backend_of_thread;
 
 std::optional<std::string> generated_refusal(const Problem& problem) {
   if (auto reason = architecture_refusal(*problem.gpu)) return reason;
@@ -75,11 +75,13 @@ Backend parse_backend(std::string_view name, std::string_view origin) {
 }
 
 std::optional<Backend> exchange_forced_backend(std::optional<Backend> backend) {
-  return std::exchange(thread_backend, backend);
+  return std::exchange(backend_of_thread, backend);
 }
 
+std::optional<Backend> thread_backend() { return backend_of_thread; }
+
 std::optional<Backend> forced_backend() {
-  if (thread_backend) return thread_backend;
+  if (backend_of_thread) return backend_of_thread;
   const std::string_view name = backend_setting.value();
   if (name.empty()) return std::nullopt;
   return parse_backend(name, backend_setting.name);

@@ -20,6 +20,7 @@ Backend parse_backend(std::string_view name, std::string_view origin);
 
 // The thread's choice, which outranks SDPA_ROCM_BACKEND. Returns the previous one.
 std::optional<Backend> exchange_forced_backend(std::optional<Backend> backend);
+std::optional<Backend> thread_backend();
 std::optional<Backend> forced_backend();
 
 // Why there are no generated kernels for this GPU, if there are none.

@@ -70,6 +70,7 @@ struct Problem {
   at::Tensor dropout_seed;
   std::optional<Packing> packing;
   std::optional<Paging> paging;
+  bool keeps_residual = false;  // of the output, for backward
 
   int64_t sequences() const { return packing ? packing->sequences : batch; }
   int64_t most_queries() const { return packing ? packing->most_queries : queries; }

@@ -5,9 +5,13 @@
 
 namespace sdpa_rocm {
 
+// Fills the residual if the kernel that ran keeps none, as kernels/residual.py has it.
+inline constexpr int8_t kUnknownResidual = -128;
+
 struct Results {
   at::Tensor output;
   at::Tensor logsumexp;
+  at::Tensor residual;  // int8, contiguous and of the output's shape; often undefined
 };
 
 Results allocate_results(const Problem& problem);

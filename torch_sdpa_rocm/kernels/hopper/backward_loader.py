@@ -7,7 +7,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..arguments import Rows, RowValues, Shape
-from ..gradients import load_row_terms
 from ..schedule import Place, key_rows, values_of_head
 from .backward_buffers import Buffers, first_pairs, given_to_keys, keys_and_values, pair_at
 from .backward_jobs import GROUP_KEYS, Step, count_steps, first_step, rows_of, step_after
@@ -39,14 +38,15 @@ def _load_step(
     rows = step.row + gl.arange(0, C.tile_keys, along_lanes(1))
     shifts = values_of_head(sources.shifts, job.place, step.head)
     deltas = values_of_head(sources.deltas, job.place, step.head)
-    terms = load_row_terms(shifts, deltas, rows, job.span.end, True)
+    shift = gl.load(shifts + rows, rows < job.span.end, float("inf"))
+    delta = gl.load(deltas + rows, rows < job.span.end, 0.0)
     slot = await_empty(buffers.ring, turn)
     filled, query, grads = buffers.ring.filled.index(slot), sources.query, sources.grad_output
     pair = pair_at(pairs, slot)
     start_load(query, rows_of(query.tensor, step, job), filled, buffers.tiles.index(pair))
     start_load(grads, rows_of(grads.tensor, step, job), filled, buffers.tiles.index(pair + 1))
-    buffers.shifts.index(slot).store(-terms.shift)
-    buffers.deltas.index(slot).store(-terms.delta)
+    buffers.shifts.index(slot).store(-shift)
+    buffers.deltas.index(slot).store(-delta)
     barrier()
     mbarrier.expect(filled, 2 * query.descriptor.block_type.nbytes)
     mbarrier.arrive(buffers.ring.emptied.index(slot))

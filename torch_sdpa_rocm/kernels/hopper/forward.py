@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..arguments import Band, PerBatch, Queue, Rows, Scoring, Shape, Slice, symbol_of
+from ..arguments import Band, PerBatch, Queue, Residual, Rows, Scoring, Shape, Slice, symbol_of
 from ..chaining import await_earlier_kernel
 from ..schedule import Batch, logsumexps_of_tile, query_rows, tiles_per_head
 from .channel import along_lanes
@@ -38,6 +38,7 @@ def forward_hopper(
     value: Rows,
     output: Rows,
     logsumexp: gl.tensor,
+    residual: Residual,
     key_lengths: PerBatch,
     query_lengths: PerBatch,
     key_starts: PerBatch,
@@ -51,7 +52,7 @@ def forward_hopper(
 ) -> None:
     ORDER: gl.constexpr = _in_order
     buffers = open_buffers(query.data.dtype.element_ty, C)
-    results = Results(output, logsumexp)
+    results = Results(output, logsumexp, residual)
     batch = Batch(key_lengths, query_lengths, key_starts, diagonal_offsets, band, shape, work)
     if C.tile_rows == GROUP_ROWS:
         gl.warp_specialize(

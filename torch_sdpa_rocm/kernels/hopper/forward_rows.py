@@ -17,11 +17,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.language import condition
 from triton.language import range as loop
 
-from ..arguments import Rows, Scoring, Shape
+from ..arguments import Residual, Rows, Scoring, Shape
 from ..gluon_softmax import masked, scale_rows, sums_by_lane
 from ..mask import row_is_live
+from ..residual import exchanged, is_given, residual_of, residual_rows
 from ..schedule import Place, logsumexps_of_tile, query_rows
-from ..softmax import Softmax, finish_softmax, lagging_frame, weights_in
+from ..softmax import Softmax, finish_softmax, lagging_frame, largest_weight, weights_in
+from ..tiles import Matrix
 from .channel import await_filled, next_turn, release
 from .copy_engine import tile_in
 from .forward_loader import GROUP_ROWS, Buffers
@@ -31,6 +33,7 @@ from .products import (
     memory_layout,
     packed,
     product_layout,
+    residual_layout,
     start_product,
     unpacked,
     zeros,
@@ -40,6 +43,7 @@ from .products import (
 class Results(NamedTuple):
     output: Rows
     logsumexp: gl.tensor
+    residual: Residual
 
 
 @gluon.jit
@@ -50,6 +54,7 @@ def _by_row(values: gl.tensor, like: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _finish_rows(
     state: Softmax,
+    top: gl.tensor,
     place: Place,
     results: Results,
     scoring: Scoring,
@@ -63,25 +68,46 @@ def _finish_rows(
     row_sum = gl.convert_layout(gl.sum(state.row_sum, 1), BY_ROW, assert_trivial=True)
     of_ones = Softmax(state.row_max, row_sum, gl.full_like(row_sum, 1.0)[:, None])
     live = row_is_live(rows, place.sequence.query_length)
-    factors, logsumexps = finish_softmax(of_ones, scoring.scale, live)
+    largest = largest_weight(top, state.row_max, scoring.scale)
+    surplus = largest.to(results.output.data.dtype.element_ty).to(gl.float32) - largest
+    factors, logsumexps = finish_softmax(of_ones, scoring.scale, live, surplus)
     addresses = logsumexps_of_tile(results.logsumexp, place, shape) + offsets
     gl.store(addresses, logsumexps, rows < place.queries)
     return gl.convert_layout(factors.reshape([GROUP_ROWS]), BY_ROW, assert_trivial=True)
 
 
 @gluon.jit
+def _store_residual(steps: gl.tensor, kept: Matrix, C: gl.constexpr) -> None:
+    layout: gl.constexpr = residual_layout(C.value_dim)
+    tile = gl.convert_layout(exchanged(steps, 8, C), layout, assert_trivial=True)
+    rows = gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, layout))[:, None]
+    columns = gl.arange(0, C.value_dim, gl.SliceLayout(0, layout))[None, :]
+    gl.store(kept.data + (rows * C.value_dim + columns), tile, rows < kept.rows)
+
+
+@gluon.jit
 def _store(
-    total: gl.tensor, has_result: gl.tensor, place: Place, output: Rows, GROUP: gl.constexpr
+    total: gl.tensor,
+    has_result: gl.tensor,
+    place: Place,
+    results: Results,
+    shape: Shape,
+    GROUP: gl.constexpr,
+    C: gl.constexpr,
 ) -> None:
+    output, first = results.output, place.first + GROUP * GROUP_ROWS
     DTYPE: gl.constexpr = output.data.dtype.element_ty
     OF_TOTAL: gl.constexpr = total.type.layout
     words = packed(total, DTYPE)
+    if is_given(results.residual):
+        kept = residual_rows(results.residual, place, first, shape, C)
+        _store_residual(residual_of(total, unpacked(words, DTYPE, OF_TOTAL)), kept, C)
     words = gl.where(_by_row(has_result, words)[:, None], words, 0)
     layout: gl.constexpr = memory_layout(total.shape[1], 4)
     tile = gl.convert_layout(unpacked(words, DTYPE, OF_TOTAL), layout)
     rows = gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, layout))[:, None]
     columns = gl.arange(0, total.shape[1], gl.SliceLayout(0, layout))[None, :]
-    matrix = query_rows(output, place, place.head, place.first + GROUP * GROUP_ROWS, place.queries)
+    matrix = query_rows(output, place, place.head, first, place.queries)
     gl.store(matrix.data + (rows * matrix.row_stride + columns), tile, rows < matrix.rows)
 
 
@@ -102,6 +128,7 @@ def compute_rows(
     of_total: gl.constexpr = product_layout(4, 1, C.head_dim)
     own_rows = GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, of_scores))
     row_max = gl.full_like(own_rows, 0.0, dtype=gl.float32)
+    top = row_max  # That one lags.
     row_sum = sums_by_lane(zeros(GROUP_ROWS, C.tile_keys, of_scores), 4, 2)
     words = packed(zeros(GROUP_ROWS, C.tile_keys, of_scores), DTYPE)
     total = zeros(GROUP_ROWS, C.head_dim, of_total)
@@ -134,7 +161,10 @@ def compute_rows(
             rows = job.place.first + own_rows
             scores = masked(scores, job.place.sequence, job.span, rows, first_key)
             is_first = first_key == job.span.begin
-            frame = lagging_frame(gl.where(is_first, float("-inf"), row_max), scores, scoring.scale)
+            tile_max = gl.max(scores, 1)
+            frame = lagging_frame(
+                gl.where(is_first, float("-inf"), row_max), tile_max, scoring.scale
+            )
             weights = weights_in(frame, scores, True)
             sums = sums_by_lane(weights, 4, 2)
             if GROUPS > 1:
@@ -149,11 +179,12 @@ def compute_rows(
             factors, ends_a_job = frame.decay, is_first & exists(earlier)
             if ends_a_job:
                 state = Softmax(row_max, row_sum, total)
-                factors = _finish_rows(state, earlier.place, results, scoring, shape, GROUP)
+                factors = _finish_rows(state, top, earlier.place, results, scoring, shape, GROUP)
             total = scale_rows(total, _by_row(factors, total), C.head_dim // 2)
             if ends_a_job:
-                _store(total, factors != 0.0, earlier.place, results.output, GROUP)
+                _store(total, factors != 0.0, earlier.place, results, shape, GROUP, C)
             row_sum = gl.where(is_first, sums, sums + row_sum * _by_row(frame.decay, sums)[:, None])
+            top = gl.where(is_first, tile_max, gl.maximum(top, tile_max))
             row_max, total_is_new = frame.row_max, is_first
             earlier_turn, turn = turn, next_turn(buffers.key.ring, turn)
 

@@ -21,6 +21,16 @@ def memory_layout(width: int, warps: int, element_bytes: int = 2) -> Any:
 
 
 @gluon.constexpr_function
+def residual_layout(width: int) -> Any:
+    """Of a product of four warps, once `exchanged` has put each lane's columns together."""
+    registers = [[0, 1], [0, 2], [0, 4], [0, 8], [8, 0], [0, 64], [0, 128]][
+        : width.bit_length() - 2
+    ]
+    lanes = [[0, 16], [0, 32], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, width])
+
+
+@gluon.constexpr_function
 def left_operand_layout(of_product: Any) -> Any:
     return gl.DotOperandLayout(0, of_product, 2)
 

@@ -9,12 +9,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.amd import cdna3, gfx1250, warp_pipeline_stage
 
-from ..arguments import Band, PerBatch, Rows, Scoring, Shape, Slice, symbol_of
+from ..arguments import Band, PerBatch, Residual, Rows, Scoring, Shape, Slice, symbol_of
 from ..bounds import key_span
 from ..gluon_softmax import masked, scale_rows, sums_by_lane
 from ..mask import row_is_live
+from ..residual import is_given, residual_of, residual_rows
 from ..schedule import find_place, key_rows, logsumexps_of_tile, query_rows
-from ..softmax import Frame, Softmax, finish_softmax, lagging_frame, weights_in
+from ..softmax import Frame, Softmax, finish_softmax, lagging_frame, largest_weight, weights_in
 from ..tiles import Matrix
 from . import layouts
 from .feed import await_copies, land, open_feed, read, refill, start_copy
@@ -75,6 +76,7 @@ def forward_pingpong(
     value: Rows,
     output: Rows,
     logsumexp: gl.tensor,
+    residual: Residual,
     key_lengths: PerBatch,
     query_lengths: PerBatch,
     key_starts: PerBatch,
@@ -96,6 +98,8 @@ def forward_pingpong(
         gl.zeros_like(_sums_by_lane(_zeros(C.tile_keys, C), C)),
         _zeros(C.head_dim, C),
     )
+
+    top = state.row_max  # That one lags.
 
     if span.begin != span.end:
         source = query_rows(query, place, head, first_row, sequence.query_length)
@@ -127,7 +131,9 @@ def forward_pingpong(
                 if not LEAN:
                     held_values = refill(values, tile + 2, held_values, "values", C)
                 scores = masked(scores, sequence, span, rows, span.begin + tile * C.tile_keys)
-                frame = lagging_frame(state.row_max, scores, scoring.scale)
+                tile_max = gl.max(scores, 1)
+                top = gl.maximum(top, tile_max)
+                frame = lagging_frame(state.row_max, tile_max, scoring.scale)
                 state = _decayed(state, frame, C)
                 if not LEAN:
                     key_tile = read(keys, tile + 1, "keys", C)
@@ -151,12 +157,20 @@ def forward_pingpong(
 
     joined = gl.convert_layout(gl.sum(state.row_sum, 1), layouts.along(0, C), assert_trivial=True)
     state = Softmax(state.row_max, joined, state.weighted_values)
-    result, row_logsumexps = finish_softmax(
-        state, scoring.scale, row_is_live(rows, sequence.query_length)
-    )
+    DTYPE: gl.constexpr = output.data.dtype.element_ty
+    largest = largest_weight(top, state.row_max, scoring.scale)
+    surplus = _narrow(largest, DTYPE, C).to(gl.float32) - largest
+    is_live = row_is_live(rows, sequence.query_length)
+    exact, row_logsumexps = finish_softmax(state, scoring.scale, is_live, surplus)
     outputs = query_rows(output, place, head, first_row, place.queries)
-    result = gl.convert_layout(result.to(outputs.data.dtype.element_ty), layouts.in_rows(C))
+    rounded = exact.to(DTYPE)
+    result = gl.convert_layout(rounded, layouts.in_rows(C))
     offsets, mask = _offsets_and_mask(outputs, result.type.layout, C)
     cdna3.buffer_store(result, outputs.data, offsets, mask)
     logsumexps = logsumexps_of_tile(logsumexp, place, shape)
     gl.store(logsumexps + (rows - first_row), row_logsumexps, rows < place.queries)
+    if is_given(residual):
+        kept = residual_rows(residual, place, first_row, shape, C)
+        steps = gl.convert_layout(residual_of(exact, rounded), layouts.in_rows(C))
+        kept_offsets, kept_mask = _offsets_and_mask(kept, steps.type.layout, C)
+        cdna3.buffer_store(steps, kept.data, kept_offsets, kept_mask)

@@ -1,0 +1,108 @@
+"""The row terms of the one-pass backward kernels, and the check that those kernels can serve.
+
+They take a whole logsumexp, and cannot correct a delta. The host never sees the data, so each
+workgroup that writes terms also grades them, and the portable kernels follow: they return at once
+unless the grades say that the pass must be redone.
+"""
+
+import triton
+import triton.language as tl
+
+from .arguments import Grades, RowValues, Shape, Slice
+from .gradients import (
+    Saved,
+    largest_sound_logsumexp,
+    load_live_rows,
+    load_logsumexp_grads,
+    load_logsumexps,
+    load_residual,
+    terms_of_head,
+)
+from .residual import UNKNOWN, restored
+from .schedule import Place, tiles_per_head, values_of_head
+from .softmax import LOG2_E
+
+# Each is a bit of its own, and a tile gets the highest of its rows'.
+NO_GRADIENT = tl.constexpr(0)
+# Rounding took nothing from the output, as when it is one row of V. The true dS is then 0, and the
+# rounding of fp32 sums would be all that remains. That shows only if no other row has a gradient.
+ONE_HOT = tl.constexpr(1)
+SOUND = tl.constexpr(2)
+UNSOUND = tl.constexpr(4)
+WORDS_AT_ONCE = tl.constexpr(2048)
+
+
+@triton.jit
+def write_one_pass_terms(
+    saved: Saved,
+    exact_terms: tl.tensor,
+    shifts: RowValues,
+    deltas: RowValues,
+    place: Place,
+    shape: Shape,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """Returns the tile's grade. `exact_terms` stand in for a residual: else they are null."""
+    rows = place.first + tl.arange(0, C.tile_rows)
+    logsumexps = load_logsumexps(saved, place, shape, C.tile_rows)
+    has_keys = logsumexps != float("-inf")
+    outputs = load_live_rows(saved.output, place, C.value_dim, C)
+    grads = load_live_rows(saved.grad_output, place, C.value_dim, C).to(tl.float32)
+    steps = load_residual(saved, place, shape, C)
+    direct = load_logsumexp_grads(saved.grad_logsumexp, place, C.tile_rows)
+
+    products = restored(outputs, steps) * grads
+    sums = tl.sum(products, 1)
+    largest_step = tl.max(tl.abs(steps.to(tl.int32)), 1)
+    delta, is_rounded = sums - direct, largest_step != 0
+    if exact_terms is not None:  # noqa: SIM102  (the outer test is at compile time)
+        if exact_terms.to(tl.int64) != 0:
+            head = terms_of_head(exact_terms, place.batch, place.head, shape) + place.query_origin
+            delta = tl.load(head + 2 * shape.queries + rows, has_keys, 0.0)
+            is_rounded = tl.abs(delta - sums) > 2.0**-20 * tl.sum(tl.abs(products), 1)
+
+    live = rows < place.sequence.query_length
+    shift = logsumexps * LOG2_E if C.fused_exponent else logsumexps
+    shift = tl.where(has_keys, shift, float("inf"))
+    tl.store(values_of_head(shifts, place, place.head) + rows, shift, live)
+    tl.store(values_of_head(deltas, place, place.head) + rows, tl.where(has_keys, delta, 0.0), live)
+
+    grades = tl.where(sums != 0.0, tl.where(is_rounded, SOUND, ONE_HOT), NO_GRADIENT)
+    grades = tl.where(direct != 0.0, SOUND, grades)
+    is_huge = tl.abs(logsumexps) > largest_sound_logsumexp(outputs.dtype)
+    grades = tl.where(is_huge | (largest_step == -UNKNOWN), UNSOUND, grades)
+    return tl.max(tl.where(has_keys, grades, NO_GRADIENT))
+
+
+@triton.jit
+def store_grade(
+    grade: tl.tensor, grades: Grades, shape: Shape, work: Slice, C: tl.constexpr
+) -> None:
+    """Every workgroup stores its own, so that nothing has to be cleared first."""
+    earlier = (work.first_batch * shape.heads + work.first_head) * tiles_per_head(shape, False, C)
+    tl.store(grades.data + earlier + tl.program_id(0), grade.to(tl.int8))
+
+
+@triton.jit
+def _either(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return left | right
+
+
+@triton.jit
+def tiles_to_redo(
+    grades: Grades, shape: Shape, work: Slice, OF_KEYS: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
+    """All of them, or none."""
+    words = grades.data.to(tl.pointer_type(tl.int32))
+    seen = tl.zeros([WORDS_AT_ONCE], tl.int32)
+    for first in range(0, grades.count, 4 * WORDS_AT_ONCE):
+        places = first // 4 + tl.arange(0, WORDS_AT_ONCE)
+        # The buffer ends on a whole vector, whose last bytes may never have been written.
+        found = tl.load(words + places, places < tl.cdiv(grades.count, 16) * 4, 0)
+        written = tl.minimum(tl.maximum(grades.count - 4 * places, 0), 4)
+        seen |= tl.where(written == 4, found, found & ((1 << 8 * (written & 3)) - 1))
+    seen = tl.reduce(seen, 0, _either)
+    seen |= seen >> 16
+    seen = (seen | seen >> 8) & 0xFF
+    is_due = ((seen & UNSOUND) != 0) | (seen == ONE_HOT)
+    return tl.where(is_due, work.pairs * tiles_per_head(shape, OF_KEYS, C), 0)
