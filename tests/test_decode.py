@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.checks import INF, assert_same, check_call, check_gradients, random_inputs
+from support.checks import INF, NAN, assert_same, check_call, check_gradients, random_inputs
 from support.processes import ROOT, run
 from torch_sdpa_rocm import attention, explain
 from torch_sdpa_rocm.testing import emulate
@@ -35,6 +35,21 @@ def test_left_padding_and_windows(backend, window_left):
     check_call(
         *decode_inputs(4, 700, queries=2), window_left=window_left, window_right=1, **options
     )
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_keys_before_the_start_or_behind_the_window_are_not_read(backend, has_bias):
+    query, key, value = decode_inputs(4, 304, queries=2)
+    options = {"key_starts": torch.tensor([0, 3, 275, 299]), "window_left": 31, **BOTTOM_RIGHT}
+    options["key_lengths"] = torch.tensor([304, 190, 304, 304])
+    if has_bias:
+        options |= {"bias": torch.randn(4, 1, 1, 304), "softcap": 3.0}
+    expected = attention(query, key, value, **options)
+    for batch, first in enumerate([271, 157, 275, 299]):
+        key[batch, :, :first] = value[batch, :, :first] = NAN
+        if has_bias:
+            options["bias"][batch, ..., :first] = NAN
+    assert_same(attention(query, key, value, **options), expected)
 
 
 def test_softcap_and_a_bias_that_hides_whole_segments(backend):

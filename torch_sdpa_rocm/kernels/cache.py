@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from .arguments import BlockTable, Cache, HeadScale
-from .bounds import load_int64
+from .bounds import KeySpan, load_int64
 from .tiles import tile_width
 
 FLOAT32_BIAS = tl.constexpr(127)
@@ -34,11 +34,16 @@ def _page_of(table: BlockTable, batch: tl.tensor, keys: tl.tensor, end: tl.tenso
 
 @triton.jit
 def find_slots(
-    table: BlockTable, batch: tl.tensor, first_key: tl.tensor, end: tl.tensor, C: tl.constexpr
+    table: BlockTable, batch: tl.tensor, first_key: tl.tensor, span: KeySpan, C: tl.constexpr
 ) -> Slots:
     """Each run of `C.key_alignment` keys lies in one page, and needs one look at the table."""
-    offsets = tl.arange(0, C.tile_keys)
-    exists = offsets < end - first_key
+    offsets, end = tl.arange(0, C.tile_keys), span.end
+    if C.key_alignment == 1:
+        exists = offsets < end - first_key
+    else:
+        # The first run may begin behind the window. Unsigned, one comparison tests both ends.
+        from_first = (offsets + (first_key - span.first)).to(tl.uint32)
+        exists = from_first < (end - span.first).to(tl.uint32)
     in_page = (1 << table.shift) - 1
     if not C.paged:
         slots = Slots(batch, first_key, offsets, exists)

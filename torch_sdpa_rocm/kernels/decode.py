@@ -115,7 +115,7 @@ def decode_segment(
     state = start_softmax(C.tile_rows, tile_width(C.value_dim) // (1 + C.paired_values))
     odd_total = state.weighted_values
     for first_key in range(begin, end, C.tile_keys):
-        slots = find_slots(block_table, batch, first_key, span.end, C)
+        slots = find_slots(block_table, batch, first_key, span, C)
         key_tile = read_rows(key_cache, key_head, slots, C.head_dim, queries.dtype, C)
         if C.paired_values:
             value_tile, odd_values = read_value_pairs(

@@ -1,11 +1,25 @@
 #include "aten_pages.h"
 
+#include <ATen/ops/arange.h>
+
 #include <utility>
 
 #include "aten_attention.h"
 #include "problem/per_batch.h"
 
 namespace sdpa_rocm {
+
+at::Tensor gather_keys(const Problem& problem, const at::Tensor& cache, const at::Tensor& scale,
+                       const at::Tensor& table_rows, int64_t begin, int64_t end) {
+  const int64_t page_size = cache.size(2), first_entry = begin / page_size;
+  const at::Tensor ids = table_rows.slice(1, first_entry, (end - 1) / page_size + 1).to(at::kLong);
+  const at::Tensor keys = at::arange(begin, end, at::kLong);
+  const at::Tensor pages = ids.index_select(1, keys.floor_divide(page_size).sub_(first_entry));
+  const c10::List<OptionalTensor> slots{pages, keys.remainder(page_size)};
+  const at::Tensor rows = cache.transpose(1, 2).index(slots).to(accumulation_type(problem));
+  if (scale.defined()) rows.mul_(scale.reshape({-1, 1}));
+  return rows.transpose(1, 2);
+}
 
 Problem without_pages(Problem problem) {
   const Paging paging = *std::exchange(problem.paging, std::nullopt);

@@ -58,17 +58,28 @@ struct Window {
 
 using Visit = c10::function_ref<void(const Block&, const Window&)>;
 
+// In the accumulation type.
+std::pair<at::Tensor, at::Tensor> keys_and_values(const Problem& problem, const Window& window) {
+  if (!problem.paging) {
+    const at::ScalarType type = accumulation_type(problem);
+    return {window.keys_of(problem.key).to(type), window.keys_of(problem.value).to(type)};
+  }
+  const auto& [block_table, key_scale, value_scale] = *problem.paging;
+  const at::Tensor table_rows = window.batch.of(block_table, 0);
+  const auto [begin, end] = window.keys;
+  return {gather_keys(problem, problem.key, key_scale, table_rows, begin, end),
+          gather_keys(problem, problem.value, value_scale, table_rows, begin, end)};
+}
+
 // `numbers` are sequences that all have the same lengths.
 void visit_run(const Problem& problem, Range numbers, const Sequence& sequence, Visit visit) {
   const auto [query_length, key_start, key_length, band_low, band_high, query_origin, key_origin] =
       sequence;
   const Range seen{std::max(key_start, band_low), std::min(key_length, query_length + band_high)};
-  if (seen.begin >= seen.end) return;
+  if (query_length == 0 || seen.begin >= seen.end) return;
   const Range batch = problem.packing ? Range{0, 1} : numbers;
   const at::ScalarType type = accumulation_type(problem);
-  const Window run{batch, {}, seen + key_origin};
-  const at::Tensor key = run.keys_of(problem.key).to(type);
-  const at::Tensor value = run.keys_of(problem.value).to(type);
+  const auto [key, value] = keys_and_values(problem, {batch, {}, seen + key_origin});
 
   for (int64_t row = 0; row < query_length; row += kRowsPerBlock) {
     const Range rows{row, std::min(row + kRowsPerBlock, query_length)};
@@ -112,7 +123,6 @@ void for_each_block(const Problem& problem, Visit visit) {
 }  // namespace
 
 void run_cpu(const Problem& problem, const Results& results) {
-  if (problem.paging) return run_cpu(without_pages(problem), results);
   clear(results);
   for_each_block(problem, [&](const Block& block, const Window& window) {
     const Results computed = attend_densely(problem, block);
