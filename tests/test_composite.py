@@ -116,13 +116,3 @@ sdpa_rocm: attn_mask must be bool or floating, got int32
 sdpa_rocm: the leading sizes of key must broadcast with [4, 1], got [2, 1]
 sdpa_rocm: dropout_p must be at least 0 and below 1, got 1.5""",
     )
-
-
-def test_a_causal_bias_object_is_refused():
-    from torch.nn.attention.bias import causal_upper_left
-
-    inputs, mask = random_inputs(), causal_upper_left(16, 16)
-    with pytest.raises(RuntimeError, match="attn_mask must hold its values, got a CausalBias"):
-        scaled_dot_product_attention(*inputs, mask)
-    with pytest.raises(RuntimeError, match="bias must hold its values"):
-        attention(*inputs, bias=mask)

@@ -1,7 +1,10 @@
 """`paged_attention` gives what `attention` must give on the same keys, laid end to end."""
 
+import contextlib
+
 import pytest
 import torch
+from torch.profiler import ProfilerActivity
 from torch.utils.flop_counter import FlopCounterMode
 
 from support.checks import assert_accurate, assert_same, random_inputs
@@ -36,6 +39,92 @@ def test_lengths_around_page_and_segment_edges(backend, page_size):
 def test_several_query_rows(backend, queries, window_left):
     options = {"key_lengths": [300, 2, 77, 50], "query_lengths": [queries, 4, 1, 0]}
     check_paged(*dense_inputs(4, 300, queries), window_left=window_left, scale=0.05, **options)
+
+
+def test_entries_behind_the_window_may_be_minus_one(backend):
+    query, key, value = random_inputs(queries=1, keys=190, dim=128)
+    lengths = torch.tensor([190])
+    *caches, table = paginate(key, value, lengths, 16)
+    expected = paged_attention(query, *caches, table, lengths, window_left=31)
+    table[:, :9] = -1
+    assert_same(paged_attention(query, *caches, table, lengths, window_left=31), expected)
+
+
+@pytest.mark.parametrize(
+    ("page_size", "dtype"), [(8, None), (16, None), (64, None), (16, FP8[0])], ids=str
+)
+def test_slots_and_entries_behind_the_window_may_hold_anything(backend, page_size, dtype):
+    """The windows begin at, just before and just after the edges of pages and of runs of 16."""
+    options = {
+        "key_lengths": [190, 162, 161, 163, 178, 50, 190, 190, 33, 2],
+        "query_lengths": [3, 3, 3, 3, 3, 3, 1, 0, 1, 3],
+    }
+    check_paged(*dense_inputs(10, 190, 3), page_size, dtype, window_left=31, **options)
+
+
+@pytest.mark.parametrize("window_left", [0, 300, 2**63 - 1])
+def test_windows_over_one_and_several_segments(backend, window_left):
+    check_paged(*dense_inputs(2, 700), key_lengths=[700, 411], window_left=window_left)
+
+
+@pytest.mark.parametrize(("rows", "first_entry"), [(1, 10), (2, 9), (18, 8)])
+@pytest.mark.parametrize("gpu_memory", [False, True])
+def test_exactly_the_entries_that_a_row_sees_are_checked(
+    hip, monkeypatch, gpu_memory, rows, first_entry
+):
+    monkeypatch.setenv("SDPA_ROCM_CHECK_LENGTHS", str(int(gpu_memory)))
+    call = paged_call([192], queries=18)
+    call |= {"query_lengths": torch.tensor([rows]), "window_left": 31}
+    with hip.standing_in() if gpu_memory else contextlib.nullcontext(), use_backend("reference"):
+        call["block_table"][0, :first_entry] = -1
+        assert paged_attention(**call)[0].isfinite().all()
+        call["block_table"][0, first_entry] = -1
+        with pytest.raises(RuntimeError, match=rf"block_table\[0, {first_entry}\] must be"):
+            paged_attention(**call)
+
+
+@pytest.mark.gpu
+def test_a_table_in_cpu_memory_beside_query_lengths_in_gpu_memory():
+    call = paged_call([192], queries=18) | {"window_left": 31}
+    expected, _ = paged_attention(**call, query_lengths=torch.tensor([1]))
+    call["block_table"][0, :10] = -1
+    call |= {name: call[name].cuda() for name in ("query", "key_cache", "value_cache")}
+    output, _ = paged_attention(**call, query_lengths=torch.tensor([1]).cuda())
+    torch.testing.assert_close(output.cpu(), expected, atol=2**-7, rtol=2**-7)
+
+
+def allocated_bytes(call):
+    """The sum of all allocations, which bounds both the peak and the work of filling them."""
+    with torch.profiler.profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profile:
+        paged_attention(**call)
+    events = profile.profiler.kineto_results.events()
+    return sum(max(event.nbytes(), 0) for event in events if event.name() == "[memory]")
+
+
+def pooled_call(lengths, page_size=16):
+    """Hq 8, Hk 2, D 128, over a pool of just the pages in use."""
+    lengths = torch.tensor(lengths)
+    counts = -(-lengths // page_size)
+    table = (counts.cumsum(0) - counts)[:, None] + torch.arange(counts.max())
+    caches = torch.randn(2, counts.sum(), 2, page_size, 128, dtype=torch.bfloat16)
+    return {
+        "query": torch.randn(len(lengths), 8, 1, 128, dtype=torch.bfloat16),
+        "key_cache": caches[0],
+        "value_cache": caches[1],
+        "block_table": table.int(),
+        "key_lengths": lengths,
+    }
+
+
+@pytest.mark.parametrize(
+    ("page_size", "window_left", "tokens"),
+    [(16, None, 9456), (1, None, 9456), (256, None, 9456), (16, 31, 1296)],
+)
+def test_cpu_memory_follows_the_visible_tokens(page_size, window_left, tokens):
+    call = pooled_call([8192] + [16] * 79, page_size) | {"window_left": window_left}
+    stored = tokens * 2 * (128 + 128) * 2
+    # They are gathered once, and widened to fp32.
+    assert stored < allocated_bytes(call) < 5 * stored
 
 
 @pytest.mark.parametrize("dtype", [*FP8, None], ids=str)
@@ -194,6 +283,41 @@ def test_autocast_leaves_an_fp8_cache_alone():
         found = paged_attention(**call | {"query": call["query"].float()})
         assert_same(found, paged_attention(**call))
     assert set(chip.launches) == {"decode_bf16_d128_scaled_pages_e4m3fnuz_rows16"}
+
+
+@pytest.mark.parametrize(
+    ("stored", "autocast"),
+    [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float16)],
+    ids=str,
+)
+def test_under_autocast_the_query_follows_the_caches(backend, stored, autocast):
+    call = paged_call(dtype=stored, dim=128 if stored == torch.bfloat16 else 20)
+    query = call["query"].float()
+    output, logsumexp = paged_attention(**call | {"query": query.to(stored)})
+    for given in (query, query.bfloat16()):
+        with torch.autocast(backend.device, dtype=autocast):
+            found = paged_attention(**call | {"query": given})
+        assert found[0].dtype == autocast
+        assert_same(found, (output.to(autocast), logsumexp))
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_autocast_copies_no_cache(stored):
+    call = pooled_call([16, 8192])
+    call["key_lengths"][1] = 16
+    call |= {name: call[name].to(stored) for name in ("key_cache", "value_cache")}
+    with torch.autocast("cpu"):
+        assert 0 < allocated_bytes(call) < call["key_cache"].nbytes / 10
+
+
+def test_autocast_compiles_and_serves_caches_of_two_dtypes():
+    call = paged_call()
+    wide = call | {name: call[name].float() for name in ("key_cache", "value_cache")}
+    compiled = torch.compile(paged_attention, fullgraph=True, backend="aot_eager")
+    with torch.autocast("cpu"):
+        assert_same(compiled(**wide), paged_attention(**wide))
+        mixed = paged_attention(**call | {"key_cache": wide["key_cache"]})
+    assert_same(mixed, paged_attention(**call))
 
 
 def test_flops_count_all_that_the_table_can_hold():

@@ -1,5 +1,7 @@
 """The Python wrappers of the operators."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,19 +11,67 @@ _attention = torch.ops.sdpa_rocm.attention.default
 _varlen_attention = torch.ops.sdpa_rocm.varlen_attention.default
 _paged_attention = torch.ops.sdpa_rocm.paged_attention.default
 _scaled_dot_product_attention = torch.ops.sdpa_rocm.scaled_dot_product_attention.default
+_lower_right_attention = torch.ops._sdpa_rocm.lower_right_attention.default
+
+# As _transforms.py does for the public composite operator.
+_library = torch.library.Library("_sdpa_rocm", "IMPL")
+_library.impl(
+    _lower_right_attention, _lower_right_attention.decompose, "FuncTorchDynamicLayerFrontMode"
+)
 
 
-def _refuse_causal_bias(name: str, mask: Tensor) -> None:
-    """Only PyTorch's own function understands this subclass. Its memory is uninitialised."""
-    if type(mask).__name__ == "CausalBias":
+def _is_causal_bias(mask: Tensor | None) -> bool:
+    """By name, since its module imports the compiler. A tensor made from one has no variant."""
+    return type(mask).__name__ == "CausalBias" and hasattr(mask, "variant")
+
+
+def _diagonal_of(name: str, mask: Any, query: Tensor, key: Tensor) -> int:
+    """Of a CausalBias, which no lengths move. PyTorch takes a square one for `is_causal`."""
+    sizes = mask.seq_len_q, mask.seq_len_kv
+    if mask.variant.name == "UPPER_LEFT" or sizes[0] == sizes[1]:
+        return 0
+    if _are_matrices(query, key) and sizes != (query.shape[-2], key.shape[-2]):
         raise RuntimeError(
-            f"sdpa_rocm: {name} must hold its values, got a CausalBias. Call attention with "
-            "is_causal=True and alignment='top_left' or 'bottom_right' instead."
+            f"sdpa_rocm: {name} must be causal_lower_right({query.shape[-2]}, {key.shape[-2]}) "
+            f"to match query and key, got causal_lower_right({sizes[0]}, {sizes[1]})"
         )
+    return sizes[1] - sizes[0]
 
 
-def _draw_seed(query: Tensor) -> Tensor:
+def _are_matrices(query: Tensor | None, key: Tensor | None) -> bool:
+    """If not, the operator refuses them by name."""
+    return query is not None and key is not None and query.dim() >= 2 and key.dim() >= 2
+
+
+def without_causal_bias(query: Tensor, key: Tensor, options: dict[str, Any]) -> dict[str, Any]:
+    """Options of `attention` that mean the same as these, whose bias may be a CausalBias."""
+    if not _is_causal_bias(options.get("bias")) or not _are_matrices(query, key):
+        return options
+    diagonal = _diagonal_of("bias", options["bias"], query, key)
+
+    def any_given(*names: str) -> bool:
+        return any(options.get(name) is not None for name in names)
+
+    if options.get("is_causal") or any_given(
+        "alignment", "diagonal_offsets", "window_left", "window_right"
+    ):
+        # The call's own diagonal may be another, so this one is spelled out.
+        kept = query.new_ones((query.shape[-2], key.shape[-2]), dtype=torch.bool)
+        return {**options, "bias": kept.tril_(diagonal)}
+    options = {**options, "bias": None, "is_causal": True}
+    if diagonal == 0:
+        options["alignment"] = "top_left"
+    elif any_given("key_lengths", "query_lengths"):
+        options["diagonal_offsets"] = query.new_full(query.shape[:1], diagonal, dtype=torch.int64)
+    else:
+        options["alignment"] = "bottom_right"
+    return options
+
+
+def _draw_seed(query: Tensor | None) -> Tensor | None:
     """From PyTorch's generator, which graph capture, compilation and checkpointing all follow."""
+    if query is None:  # The operator refuses it by name.
+        return None
     return torch.randint(2**63 - 1, (1,), dtype=torch.int64, device=query.device)
 
 
@@ -54,6 +104,7 @@ def attention(
         key_starts: `[B]` integers. Keys before this index are padding.
         diagonal_offsets: `[B]` integers that give the diagonal d, in place of `alignment`.
         bias: Broadcasts to `[B, Hq, Sq, Sk]`. Added if floating; if bool, True keeps a key.
+            Or a `torch.nn.attention.bias.CausalBias`, whose diagonal the lengths do not move.
         is_causal: Row i sees only keys up to i + d.
         alignment: "top_left" (d = 0) or "bottom_right" (d = key length - query length). Needed
             when a causal or windowed call has Sq != Sk.
@@ -68,10 +119,25 @@ def attention(
         The output `[B, Hq, Sq, Dv]` and the float32 logsumexp `[B, Hq, Sq]`. A row that is padded
         or sees no key has output 0 and logsumexp -inf.
     """
-    if bias is not None:
-        _refuse_causal_bias("bias", bias)
     if dropout_p > 0 and dropout_seed is None:
         dropout_seed = _draw_seed(query)
+    if bias is not None and _is_causal_bias(bias):
+        options = {
+            "key_lengths": key_lengths,
+            "query_lengths": query_lengths,
+            "key_starts": key_starts,
+            "diagonal_offsets": diagonal_offsets,
+            "bias": bias,
+            "is_causal": is_causal,
+            "alignment": alignment,
+            "window_left": window_left,
+            "window_right": window_right,
+            "scale": scale,
+            "softcap": softcap,
+            "dropout_p": dropout_p,
+            "dropout_seed": dropout_seed,
+        }
+        return _attention(query, key, value, **without_causal_bias(query, key, options))
     return _attention(
         query,
         key,
@@ -112,8 +178,8 @@ def paged_attention(
         key_cache: `[pages, Hk, page_size, D]`, in the query's dtype, float8_e4m3fn or
             float8_e4m3fnuz. The page size is a power of two.
         value_cache: `[pages, Hk, page_size, Dv]`, in the same dtype.
-        block_table: `[B, max_pages]` integers: each sequence's pages, in order. Entries past its
-            length may hold anything.
+        block_table: `[B, max_pages]` integers: each sequence's pages, in order. Entries and slots
+            that no row can see, past its length or behind the window, may hold anything.
         key_lengths: `[B]` integers, which count the query's own tokens too.
         query_lengths: `[B]` integers. Rows from this index on are padding.
         key_scale: float32, one element or `[Hk]`. A stored key times this is the real one.
@@ -203,10 +269,16 @@ def scaled_dot_product_attention(
     """`torch.nn.functional.scaled_dot_product_attention`, with the lengths of `attention`.
 
     The lengths have one entry per index of the first dimension. `is_causal` is top-left.
+    `attn_mask` may be a `CausalBias`, whose diagonal the lengths do not move.
     """
-    if attn_mask is not None:
-        _refuse_causal_bias("attn_mask", attn_mask)
-    return _scaled_dot_product_attention(
+    operator = _scaled_dot_product_attention
+    if attn_mask is not None and _is_causal_bias(attn_mask):
+        diagonal = _diagonal_of("attn_mask", attn_mask, query, key)
+        # Beside `is_causal`, the lower of the two diagonals holds.
+        if diagonal < 0 or (diagonal > 0 and not is_causal):
+            operator = _lower_right_attention
+        attn_mask, is_causal = None, True
+    return operator(
         query,
         key,
         value,

@@ -37,6 +37,14 @@ def _kept(seed: int, p: float, b: int, heads: int, rows: int, keys: range) -> Te
     return torch.from_numpy(number >= int(p * 2**32))
 
 
+def _values_of(causal_bias: Any, queries: int, keys: int, device: torch.device) -> Tensor:
+    """A CausalBias holds none."""
+    rows, columns = causal_bias.seq_len_q, causal_bias.seq_len_kv
+    if causal_bias.variant.name == "UPPER_LEFT" or rows == columns:
+        return torch.ones(queries, keys, dtype=torch.bool, device=device).tril()
+    return torch.ones(rows, columns, dtype=torch.bool, device=device).tril(columns - rows)
+
+
 def dense_attention_reference(
     query: Tensor,
     key: Tensor,
@@ -72,6 +80,8 @@ def dense_attention_reference(
     is_banded = is_causal or window_left is not None or window_right is not None
     if is_banded and queries != keys and alignment is None and diagonal_offsets is None:
         raise ValueError("a causal or windowed call with Sq != Sk needs an alignment")
+    if any(kind.__name__ == "CausalBias" for kind in type(bias).__mro__):
+        bias = _values_of(bias, queries, keys, query.device)
     if scale is None:
         scale = head_dim**-0.5
     elif invert_scale:

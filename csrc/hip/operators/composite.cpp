@@ -3,10 +3,13 @@
 // Of the dimensions before the last two, the first becomes the batch and the rest the heads.
 #include <ATen/ExpandUtils.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/full.h>
 #include <ATen/ops/randint.h>
 #include <torch/library.h>
 
+#include "problem/memory_checks.h"
 #include "problem/problem.h"
+#include "problem/python_class.h"
 #include "problem/tensor_checks.h"
 
 namespace sdpa_rocm {
@@ -74,6 +77,23 @@ Sizes broadcast(Sizes sizes, const char* name, const Sizes& other) {
   return sizes;
 }
 
+at::Tensor checked_mask(const at::Tensor& mask) {
+  check_memory("attn_mask", mask);
+  return mask.clone();
+}
+
+// A CausalBias is traced like any dense 3-D CPU tensor, and a compiled view of it loses its class.
+// So such a mask first goes through an operator, which meets the real one.
+at::Tensor checked_when_run(const at::Tensor& mask) {
+  static const auto check = c10::Dispatcher::singleton()
+                                .findSchemaOrThrow("_sdpa_rocm::checked_mask", "")
+                                .typed<decltype(checked_mask)>();
+  const bool may_be_causal_bias = has_python_class(mask, "FunctionalTensor") && mask.dim() == 3 &&
+                                  mask.is_cpu() && mask.is_floating_point() &&
+                                  !mask.requires_grad() && mask.sym_stride(1) != 0;
+  return may_be_causal_bias ? check.call(mask) : mask;
+}
+
 OptionalTensor mask_as_4d(Optional mask, const Sizes& leading, const at::Tensor& query,
                           const at::Tensor& key) {
   if (!is_given(mask)) return std::nullopt;
@@ -85,9 +105,11 @@ OptionalTensor mask_as_4d(Optional mask, const Sizes& leading, const at::Tensor&
   TORCH_CHECK(at::is_expandable_to(mask->sym_sizes(), scores),
               "sdpa_rocm: attn_mask must broadcast to the scores, ", c10::SymIntArrayRef(scores),
               ", got shape ", mask->sym_sizes());
-  return scores.size() == 4 || mask->dim() <= 2 ? *mask : as_4d(*mask, leading);
+  return scores.size() == 4 || mask->dim() <= 2 ? *mask : as_4d(checked_when_run(*mask), leading);
 }
 
+// With `is_lower_right`, `is_causal` lines the last row up with the last key, padded or not.
+template <bool is_lower_right>
 at::Tensor scaled_dot_product_attention(const at::Tensor& query, const at::Tensor& key,
                                         const at::Tensor& value, Optional attn_mask,
                                         double dropout_p, bool is_causal,
@@ -95,6 +117,10 @@ at::Tensor scaled_dot_product_attention(const at::Tensor& query, const at::Tenso
                                         Optional key_lengths, Optional query_lengths) {
   static const auto attention =
       c10::Dispatcher::singleton().findSchemaOrThrow("sdpa_rocm::attention", "").typed<Attention>();
+  check_memory("query", query);
+  check_memory("key", key);
+  check_memory("value", value);
+  check_memory_if_given("attn_mask", attn_mask);
   TORCH_CHECK(query.dim() >= 2 && key.dim() >= 2 && value.dim() >= 2,
               "sdpa_rocm: query, key and value must have at least 2 dimensions, got shapes ",
               query.sym_sizes(), ", ", key.sym_sizes(), " and ", value.sym_sizes());
@@ -107,15 +133,23 @@ at::Tensor scaled_dot_product_attention(const at::Tensor& query, const at::Tenso
   if (leading.size() >= 2 && heads_of(key) == heads_of(value)) key_leading.back() = heads_of(key);
   const c10::SymInt key_heads = key_leading.empty() ? 1 : key_leading.back();
 
+  std::optional<std::string_view> alignment = is_lower_right ? "bottom_right" : "top_left";
+  OptionalTensor diagonal_offsets;
+  if (is_lower_right && (is_given(key_lengths) || is_given(query_lengths))) {
+    alignment = std::nullopt;  // It would follow the lengths.
+    diagonal_offsets =
+        at::full_symint({leading.empty() ? 1 : leading[0]}, key.sym_size(-2) - query.sym_size(-2),
+                        query.options().dtype(at::kLong));
+  }
+
   OptionalTensor seed;
   if (dropout_p > 0)
     seed = at::randint(std::numeric_limits<int64_t>::max(), {1}, query.options().dtype(at::kLong));
   at::Tensor output = std::get<0>(attention.call(
       as_4d(query, leading), as_4d(with_heads(key, key_heads), key_leading),
       as_4d(with_heads(value, key_heads), key_leading), key_lengths, query_lengths,
-      /*key_starts=*/{}, /*diagonal_offsets=*/{}, mask_as_4d(attn_mask, leading, query, key),
-      is_causal, "top_left", /*window_left=*/{}, /*window_right=*/{}, scale, /*softcap=*/{},
-      dropout_p, seed));
+      /*key_starts=*/{}, diagonal_offsets, mask_as_4d(attn_mask, leading, query, key), is_causal,
+      alignment, /*window_left=*/{}, /*window_right=*/{}, scale, /*softcap=*/{}, dropout_p, seed));
   if (leading.size() == 2) return output;
   Sizes sizes = leading;
   sizes.append({output.sym_size(2), output.sym_size(3)});
@@ -125,7 +159,22 @@ at::Tensor scaled_dot_product_attention(const at::Tensor& query, const at::Tenso
 }  // namespace
 
 TORCH_LIBRARY_IMPL(sdpa_rocm, CompositeImplicitAutograd, library) {
-  library.impl("scaled_dot_product_attention", TORCH_FN(scaled_dot_product_attention));
+  library.impl("scaled_dot_product_attention", TORCH_FN(scaled_dot_product_attention<false>));
+}
+
+TORCH_LIBRARY_FRAGMENT(_sdpa_rocm, library) {
+  library.def(
+      "lower_right_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, "
+      "float dropout_p, bool is_causal, float? scale, bool enable_gqa, Tensor? key_lengths, "
+      "Tensor? query_lengths) -> Tensor",
+      {at::Tag::pt2_compliant_tag});
+  library.def("checked_mask(Tensor mask) -> Tensor", {at::Tag::pt2_compliant_tag});
+}
+TORCH_LIBRARY_IMPL(_sdpa_rocm, CompositeImplicitAutograd, library) {
+  library.impl("lower_right_attention", TORCH_FN(scaled_dot_product_attention<true>));
+}
+TORCH_LIBRARY_IMPL(_sdpa_rocm, CompositeExplicitAutograd, library) {
+  library.impl("checked_mask", TORCH_FN(checked_mask));
 }
 
 }  // namespace sdpa_rocm

@@ -1,12 +1,15 @@
-// Views that negate or conjugate lazily, given to `attention.out`. PyTorch's own handling of them
-// corrupts the stack when an operator that writes returns nothing.
+// Views that negate or conjugate lazily. PyTorch's own handling copies them before their memory is
+// checked, and corrupts the stack when an operator that writes returns nothing.
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
+
+#include "boxed_checks.h"
 
 namespace sdpa_rocm {
 namespace {
 
 void resolve_inputs(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  check_memory_of_arguments(op, *stack);
   auto argument = stack->end() - static_cast<ptrdiff_t>(op.schema().arguments().size());
   for (const c10::Argument& parameter : op.schema().arguments()) {
     c10::IValue& value = *argument++;
@@ -18,13 +21,25 @@ void resolve_inputs(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   op.callBoxed(stack);
 }
 
+void register_resolving(torch::Library& library, std::initializer_list<const char*> operators) {
+  for (const char* name : operators)
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<resolve_inputs>());
+}
+
+void register_forward(torch::Library& library) {
+  register_resolving(library,
+                     {"attention", "attention.out", "varlen_attention", "paged_attention"});
+}
+
+void register_backward(torch::Library& library) {
+  register_resolving(library, {"attention_backward", "varlen_attention_backward"});
+}
+
 }  // namespace
 
-TORCH_LIBRARY_IMPL(sdpa_rocm, Negative, library) {
-  library.impl("attention.out", torch::CppFunction::makeFromBoxedFunction<resolve_inputs>());
-}
-TORCH_LIBRARY_IMPL(sdpa_rocm, Conjugate, library) {
-  library.impl("attention.out", torch::CppFunction::makeFromBoxedFunction<resolve_inputs>());
-}
+TORCH_LIBRARY_IMPL(sdpa_rocm, Negative, library) { register_forward(library); }
+TORCH_LIBRARY_IMPL(sdpa_rocm, Conjugate, library) { register_forward(library); }
+TORCH_LIBRARY_IMPL(_sdpa_rocm, Negative, library) { register_backward(library); }
+TORCH_LIBRARY_IMPL(_sdpa_rocm, Conjugate, library) { register_backward(library); }
 
 }  // namespace sdpa_rocm

@@ -3,11 +3,16 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
+#include "memory_checks.h"
 #include "tensor_checks.h"
 
 namespace sdpa_rocm {
 
 Backward checked_backward(const Problem& problem, const Results& saved, const Results& grads) {
+  check_memory("output", saved.output);
+  check_memory("logsumexp", saved.logsumexp);
+  check_memory_if_given("grad_output", grads.output);
+  check_memory_if_given("grad_logsumexp", grads.logsumexp);
   const int64_t shape[] = {problem.batch, problem.heads, problem.queries, problem.value_dim};
   const auto check = [&](const char* name, const at::Tensor& tensor, size_t rank,
                          at::ScalarType type) {

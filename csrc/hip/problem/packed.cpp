@@ -2,6 +2,7 @@
 
 #include <ATen/ops/constant_pad_nd.h>
 
+#include "memory_checks.h"
 #include "per_batch.h"
 #include "tensor_checks.h"
 
@@ -47,6 +48,11 @@ at::Tensor partition(const at::Tensor& offsets, int64_t tokens, c10::Device devi
 }  // namespace
 
 Problem validate(const PackedCall& call) {
+  check_memory("query", call.query);
+  check_memory("key", call.key);
+  check_memory("value", call.value);
+  check_memory("cu_seqlens_q", call.cu_seqlens_q);
+  check_memory("cu_seqlens_k", call.cu_seqlens_k);
   check_shapes(call);
   const OptionalTensor none;
   Problem problem = validate(

@@ -1,7 +1,11 @@
 #include "paged.h"
 
-#include <bit>
+#include <ATen/Dispatch_v2.h>
 
+#include <bit>
+#include <utility>
+
+#include "memory_checks.h"
 #include "per_batch.h"
 #include "runtime/settings.h"
 #include "tensor_checks.h"
@@ -38,6 +42,7 @@ void check_caches(const PagedCall& call) {
 
 at::Tensor checked_scale(const char* name, const OptionalTensor& scale, const Problem& problem) {
   if (!is_given(scale)) return {};
+  check_memory(name, *scale);
   check_same_device(name, *scale, problem.query);
   TORCH_CHECK(scale->scalar_type() == at::kFloat &&
                   (scale->numel() == 1 || scale->sizes().equals({problem.key_heads})),
@@ -47,33 +52,54 @@ at::Tensor checked_scale(const char* name, const OptionalTensor& scale, const Pr
   return *scale;
 }
 
-// Which entries count depends on the lengths, so the host must be able to read both.
-void check_page_ids(const PagedCall& call, const Problem& problem) {
-  check_integers("block_table", call.block_table, std::nullopt, call.query, problem.gpu);
-  const auto in_gpu_memory = [&](const at::Tensor& tensor) {
-    return problem.gpu && tensor.device() == call.query.device();
+template <typename Integer>
+void check_visible_ids(const at::Tensor& table, const Problem& problem) {
+  const auto on_host = [](const at::Tensor& lengths) {
+    return lengths.defined() ? as_int64(lengths.cpu(), at::kCPU).contiguous() : lengths;
   };
-  if ((in_gpu_memory(call.block_table) || in_gpu_memory(call.key_lengths)) &&
-      !check_lengths_setting.is_on()) {
-    return;
-  }
-  const at::Tensor table = call.block_table.to(at::kCPU, at::kLong);
-  const at::Tensor lengths = as_int64(call.key_lengths.cpu(), at::kCPU);
-  const auto ids = table.accessor<int64_t, 2>();
-  const int64_t pages = call.key_cache.size(0), page_size = call.key_cache.size(2);
+  const at::Tensor key_lengths = on_host(problem.key_lengths);
+  const at::Tensor query_lengths = on_host(problem.query_lengths);
+  const Integer* ids = table.const_data_ptr<Integer>();
+  const int64_t pages = problem.key.size(0), page_size = problem.key.size(2);
   for (int64_t batch = 0; batch < problem.batch; ++batch) {
-    const int64_t length = lengths.accessor<int64_t, 1>()[batch];
-    for (int64_t entry = 0; entry * page_size < length; ++entry) {
-      TORCH_CHECK(ids[batch][entry] >= 0 && ids[batch][entry] < pages, "sdpa_rocm: block_table[",
-                  batch, ", ", entry, "] must be at least 0 and below the ", pages,
-                  " pages of key_cache, got ", ids[batch][entry]);
+    const int64_t length = key_lengths.const_data_ptr<int64_t>()[batch];
+    const int64_t rows =
+        query_lengths.defined() ? query_lengths.const_data_ptr<int64_t>()[batch] : problem.queries;
+    if (rows == 0) continue;
+    // The first row's window reaches furthest back.
+    const int64_t diagonal = std::max<int64_t>(length - rows, 0);
+    const int64_t first_key = diagonal - std::min(diagonal, problem.band.left.value_or(diagonal));
+    for (int64_t entry = first_key / page_size; entry * page_size < length; ++entry) {
+      const auto id = +ids[batch * table.stride(0) + entry * table.stride(1)];
+      TORCH_CHECK(std::cmp_greater_equal(id, 0) && std::cmp_less(id, pages),
+                  "sdpa_rocm: block_table[", batch, ", ", entry,
+                  "] must be at least 0 and below the ", pages, " pages of key_cache, got ", id);
     }
   }
+}
+
+// Only the entries that a row can see count, so the host must be able to read the lengths too.
+void check_page_ids(const at::Tensor& table, const Problem& problem) {
+  check_integers("block_table", table, std::nullopt, problem.query, problem.gpu);
+  const auto in_gpu_memory = [&](const at::Tensor& tensor) {
+    return problem.gpu && tensor.defined() && tensor.device() == problem.query.device();
+  };
+  const bool needs_gpu = in_gpu_memory(table) || in_gpu_memory(problem.key_lengths) ||
+                         in_gpu_memory(problem.query_lengths);
+  if (needs_gpu && !check_lengths_setting.is_on()) return;
+  AT_DISPATCH_V2(table.scalar_type(), "check_page_ids",
+                 AT_WRAP([&] { check_visible_ids<scalar_t>(table.cpu(), problem); }),
+                 AT_EXPAND(AT_INTEGRAL_TYPES_V2));
 }
 
 }  // namespace
 
 Problem validate(const PagedCall& call) {
+  check_memory("query", call.query);
+  check_memory("key_cache", call.key_cache);
+  check_memory("value_cache", call.value_cache);
+  check_memory("block_table", call.block_table);
+  check_memory("key_lengths", call.key_lengths);
   check_caches(call);
   const OptionalTensor none;
   const Call dense{call.query,
@@ -93,7 +119,7 @@ Problem validate(const PagedCall& call) {
                    /*dropout_p=*/0,
                    none};
   Problem problem = validate_with_keys(dense, call.block_table.size(1) * call.key_cache.size(2));
-  check_page_ids(call, problem);
+  check_page_ids(call.block_table, problem);
   problem.paging = Paging{call.block_table, checked_scale("key_scale", call.key_scale, problem),
                           checked_scale("value_scale", call.value_scale, problem)};
   return problem;

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "memory_checks.h"
 #include "per_batch.h"
 #include "runtime/devices.h"
 #include "tensor_checks.h"
@@ -48,6 +49,7 @@ void check_heads(const Call& call) {
 at::Tensor checked_bias(const Call& call) {
   if (!is_given(call.bias)) return {};
   const at::Tensor& bias = *call.bias;
+  check_memory("bias", bias);
   check_same_device("bias", bias, call.query);
   const at::ScalarType type = bias.scalar_type();
   TORCH_CHECK(type == call.query.scalar_type() || type == at::kFloat || type == at::kBool,
@@ -117,6 +119,7 @@ void check_dropout(const Call& call) {
       "sdpa_rocm: dropout_p above 0 needs a dropout_seed, got None. The Python wrappers draw one.");
   if (!is_given(call.dropout_seed)) return;
   const at::Tensor& seed = *call.dropout_seed;
+  check_memory("dropout_seed", seed);
   check_same_device("dropout_seed", seed, call.query);
   TORCH_CHECK(seed.scalar_type() == at::kLong && seed.numel() == 1,
               "sdpa_rocm: dropout_seed must be one int64, got ", dtype_name(seed.scalar_type()),
@@ -126,6 +129,9 @@ void check_dropout(const Call& call) {
 }  // namespace
 
 Problem validate(const Call& call) {
+  check_memory("query", call.query);
+  check_memory("key", call.key);
+  check_memory("value", call.value);
   check_query_type(call, nullptr);  // Else an unfit query would be blamed on the key.
   check_same_device("key", call.key, call.query);
   check_same_device("value", call.value, call.query);
@@ -146,6 +152,7 @@ Problem validate_with_keys(const Call& call, int64_t keys) {
   const auto per_batch = [&](const char* name, const OptionalTensor& tensor,
                              std::optional<int64_t> limit) {
     if (!is_given(tensor)) return at::Tensor();
+    check_memory(name, *tensor);
     check_per_batch(name, *tensor, limit, call.query, gpu);
     return *tensor;
   };

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 
+#include "memory_checks.h"
 #include "overlap.h"
 #include "tensor_checks.h"
 
@@ -60,6 +61,8 @@ Results allocate_results(const Problem& problem) {
 }
 
 void check_results(const Call& call, const Problem& problem, const Results& results) {
+  check_memory("output", results.output);
+  check_memory("logsumexp", results.logsumexp);
   check_same_dtype("output", results.output, call.query);
   TORCH_CHECK(results.logsumexp.scalar_type() == at::kFloat,
               "sdpa_rocm: logsumexp must be float32 whatever the inputs are, got ",
