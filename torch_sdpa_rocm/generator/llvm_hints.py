@@ -1,7 +1,7 @@
 """What the tuned AMD kernel has to tell LLVM, and Gluon has no words for.
 
-They steer scheduling and register allocation, and restore the count of one wait, which the emulator
-checks. LLVM still guards every hazard itself.
+They steer scheduling and register allocation. LLVM still guards every hazard itself. Each rewrite
+checks what it found, so IR that it was not written for fails the build.
 """
 
 import contextlib
@@ -13,6 +13,8 @@ from typing import Any
 
 import triton
 from triton._C.libtriton import amd, ir
+
+from .installed_triton import triton_version
 
 # LLVM's classes of instructions, for `sched.group.barrier`.
 VECTOR, SCALAR, MATRIX, MEMORY, LDS_READ, TRANSCENDENTAL = 0x2, 0x4, 0x8, 0x10, 0x100, 0x400
@@ -51,35 +53,69 @@ def _groups(region: str) -> list[tuple[int, int]]:
     return groups
 
 
-def with_hints(llvm_ir: str) -> str:
+def _expect(is_found: object, what: str) -> None:
+    if not is_found:
+        raise triton.TritonError(f"the LLVM IR does not have {what}")
+
+
+def _without_order_barriers(llvm_ir: str) -> str:
+    """Triton 3.9 keeps a stage's memory instructions in order, which would undo the groups."""
+    llvm_ir, count = re.subn(r".*call void @llvm\.amdgcn\.sched\.barrier\(i32 1\).*\n", "", llvm_ir)
+    _expect(count or triton_version() < (3, 9), "the barriers that order a stage's memory accesses")
+    masks = set(re.findall(r"call void @llvm\.amdgcn\.sched\.barrier\(i32 (\d+)", llvm_ir))
+    _expect(masks == {"0"}, "full scheduling barriers, and no others, between the stages")
+    return llvm_ir
+
+
+def _with_groups(llvm_ir: str, architecture: str) -> str:
+    regions = REGION_END.split(llvm_ir)
+    # Each stage ends by setting the priority of the other.
+    weighs = [r for r in regions if "setprio(i16 1)" in r and EXPONENTIAL.search(r)]
+    multiplies = [r for r in regions if "setprio(i16 0)" in r and PRODUCT.search(r)]
+    _expect(len(weighs) == 1, "one stage that ends with exponentials")
+    _expect(len(multiplies) == 1, "one stage of matrix products")
+    _expect(READ.search(multiplies[0]), "LDS reads among the products")
+    _expect(COPY.search(multiplies[0]) or architecture == "gfx1250", "copies among the products")
+
     def hinted(region: str) -> str:
         calls = (f"  call void @{GROUP}(i32 {k}, i32 {n}, i32 0)\n" for k, n in _groups(region))
         return region + "".join(calls)
 
-    # Triton keeps a stage's memory instructions in order with these, which would undo the groups.
-    llvm_ir = re.sub(r".*call void @llvm\.amdgcn\.sched\.barrier\(i32 1\).*\n", "", llvm_ir)
-    llvm_ir = "".join(map(hinted, REGION_END.split(llvm_ir)))
-    # Between stages Triton waits for every tensor copy, whatever count the kernel gave.
-    llvm_ir = re.sub(r"(sched\.barrier\(i32 0\).*\n.*wait\.tensorcnt\(i16) 0", r"\1 2", llvm_ir)
-    if triton.__version__.startswith("3.8."):  # Its scheduler for gfx1250 would spill.
-        llvm_ir = llvm_ir.replace(' "amdgpu-sched-strategy"="coexec"', "")
-    (number,) = re.findall(r"^define amdgpu_kernel .*\) .*?#(\d+)", llvm_ir, re.MULTILINE)
-    start = f"attributes #{number} = {{"
-    llvm_ir = re.sub(r' "amdgpu-agpr-alloc"="[\d,]+"', "", llvm_ir)
-    llvm_ir = llvm_ir.replace(start, f"{start} {ATTRIBUTES}")
-    return f"{llvm_ir}\ndeclare void @{GROUP}(i32, i32, i32)\n"
+    return "".join(map(hinted, regions)) + f"\ndeclare void @{GROUP}(i32, i32, i32)\n"
+
+
+def _with_attributes(llvm_ir: str, architecture: str) -> str:
+    numbers = re.findall(r"^define amdgpu_kernel .*\) .*?#(\d+)", llvm_ir, re.MULTILINE)
+    _expect(len(numbers) == 1, "one kernel")
+    start = f"\nattributes #{numbers[0]} = {{"
+    before, is_found, rest = llvm_ir.partition(start)
+    _expect(is_found, "the kernel's attributes")
+    own, _, after = rest.partition("\n")
+    own = re.sub(r' "amdgpu-agpr-alloc"="[\d,]+"', "", own)
+    _expect(not re.search("agpr-alloc|target-features", own), "room for our attributes")
+    if (architecture, triton_version()) == ("gfx1250", (3, 8)):  # Its scheduler would spill.
+        own, count = re.subn(' "amdgpu-sched-strategy"="coexec"', "", own)
+        is_off = getattr(triton.knobs.amd, "use_coexec_scheduler", None) is False
+        _expect(count or is_off, "the choice of the coexec scheduler")
+    return f"{before}{start} {ATTRIBUTES}{own}\n{after}"
+
+
+def with_hints(llvm_ir: str, architecture: str) -> str:
+    # A Triton that gives up on the stages says nothing, and leaves the barriers out of step.
+    _expect("llvm.amdgcn.s.setprio" in llvm_ir, "a loop that is split into stages")
+    if architecture == "gfx1250":
+        waits = sorted(re.findall(r"call .*wait\.tensorcnt\(i16 (\d+)", llvm_ir))
+        _expect(waits == ["0", "2", "2"], "the kernel's own counts in its waits for copies")
+    llvm_ir = _with_groups(_without_order_barriers(llvm_ir), architecture)
+    return _with_attributes(llvm_ir, architecture)
 
 
 def _lower(lower: Any, architecture: str, module: Any, metadata: Any) -> str:
-    if triton.__version__.startswith("3.7."):  # It would first make the wait into one it refuses.
+    if triton_version() == (3, 7):  # It would first make the wait into one that it refuses.
         passes = ir.pass_manager(module.context)
         amd.passes.ttgpuir.add_warp_pipeline_conversion(passes, architecture)
         passes.run(module, "stages")
-    llvm_ir = lower(module, metadata)
-    # A Triton that gives up on the stages says nothing, and leaves the barriers out of step.
-    if "llvm.amdgcn.s.setprio" not in llvm_ir:
-        raise triton.TritonError("it did not split the loop into stages")
-    return with_hints(llvm_ir)
+    return with_hints(lower(module, metadata), architecture)
 
 
 @contextlib.contextmanager
