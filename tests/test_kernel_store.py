@@ -3,13 +3,19 @@
 import dataclasses
 import json
 import shlex
+import warnings
 
 import pytest
+import triton
 
+from support.checks import check_call, random_inputs
+from support.compiler_faults import plant
+from support.permissions import locked
 from support.processes import WITHOUT_TRITON, finish, run_command, run_python, start
-from torch_sdpa_rocm.generator import compiler, kernel, store
+from torch_sdpa_rocm._extension import native
+from torch_sdpa_rocm.generator import installed_triton, kernel, store
 from torch_sdpa_rocm.generator.kernel import read_kernel, write_kernel
-from torch_sdpa_rocm.generator.spec import KernelSpec
+from torch_sdpa_rocm.generator.spec import ORDERING, KernelSpec
 from torch_sdpa_rocm.generator.store import find_kernel
 
 SPEC = KernelSpec("bf16", 64, 64)
@@ -35,7 +41,7 @@ def test_cache_is_keyed_on_spec_target_compiler_and_sources(builds, monkeypatch)
     assert find_kernel("gfx942", SPEC) == first and len(builds) == 1
     find_kernel("gfx942", KernelSpec("fp16", 64, 64))
     find_kernel("gfx950", SPEC)
-    monkeypatch.setattr(compiler, "compiler_identity", lambda: "triton-other")
+    monkeypatch.setattr(store, "compiler_identity", lambda: "triton-other")
     find_kernel("gfx942", SPEC)
     assert store.stale_caches() == []
     monkeypatch.setattr(store, "source_digest", lambda: "0" * 64)
@@ -87,7 +93,7 @@ def test_an_unwritable_cache_only_warns(builds, tmp_path):
 def test_eight_processes_fill_one_cache(tmp_path):
     program = f"""
 import hashlib, pathlib, time
-from torch_sdpa_rocm.generator import compiler, spec, store
+from torch_sdpa_rocm.generator import spec, store
 ready = pathlib.Path({str(tmp_path)!r})
 (ready / f"{{time.time_ns()}}.ready").touch()
 deadline = time.time() + 300
@@ -134,8 +140,39 @@ def test_a_missing_bundle_is_reported(builds, monkeypatch, tmp_path):
         find_kernel("gfx942", SPEC)
 
 
-def test_an_old_triton_is_refused_by_name(builds, monkeypatch):
-    monkeypatch.setattr(compiler.triton, "__version__", "3.6.0+rocm")
+@pytest.mark.parametrize("inside", ["", "below"])
+@pytest.mark.parametrize("setting", ["SDPA_ROCM_BUNDLE_DIR", "SDPA_ROCM_CACHE_DIR"])
+def test_a_folder_that_cannot_be_entered_is_reported(
+    builds, monkeypatch, tmp_path, setting, inside
+):
+    folder = tmp_path / "locked" / inside
+    folder.mkdir(parents=True)
+    monkeypatch.setenv(setting, str(folder))
+    with locked(tmp_path / "locked"):
+        with pytest.warns(UserWarning, match="sdpa_rocm") as caught:
+            assert find_kernel("gfx942", ORDERING).name == ORDERING.name
+        assert store.stale_caches() == []
+    assert setting in str(caught[-1].message) and str(folder) in str(caught[-1].message)
+
+
+def test_a_call_goes_on_without_a_bundle_that_cannot_be_entered(backend, monkeypatch, tmp_path):
+    monkeypatch.setenv("SDPA_ROCM_BUNDLE_DIR", str(tmp_path / "bundle"))
+    (tmp_path / "bundle").mkdir()
+    native.clear_plans()
+    with locked(tmp_path), warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "sdpa_rocm: SDPA_ROCM_BUNDLE_DIR")
+        check_call(*random_inputs(queries=40))
+    reported = any("no folder that can be entered" in str(w.message) for w in caught)
+    assert reported == (backend.name == "generated")
+
+
+def test_the_version_read_from_tritons_files_is_the_one_that_compiles():
+    assert installed_triton.triton_release() == triton.__version__
+    assert store.build_kernel("gfx942", ORDERING).compiler == installed_triton.compiler_identity()
+
+
+def test_an_old_triton_is_refused_by_name(builds, monkeypatch, tmp_path):
+    plant(monkeypatch, tmp_path, "import triton; triton.__version__ = '3.6.0+rocm'")
     with pytest.raises(RuntimeError, match=r"gfx1250 need Triton 3.7 or later, found 3.6.0\+rocm"):
         find_kernel("gfx1250", SPEC)
 

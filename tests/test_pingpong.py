@@ -11,11 +11,12 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
 from support.checks import assert_same, check_call, random_inputs
+from support.compiler_faults import plant
 from support.packing import check_packed
 from support.tuning import NEVER, tuned_from
 from torch_sdpa_rocm import attention, explain
 from torch_sdpa_rocm._extension import native
-from torch_sdpa_rocm.generator import compiler, llvm_hints, store
+from torch_sdpa_rocm.generator import compiler, installed_triton, llvm_hints, store
 from torch_sdpa_rocm.generator.spec import KernelSpec
 from torch_sdpa_rocm.generator.targets import AMD_ARCHITECTURES, find_target
 from torch_sdpa_rocm.generator.tile_table import choose_tiles
@@ -27,7 +28,7 @@ from torch_sdpa_rocm.testing._trial_calls import TORCH_DTYPES
 TUNED = KernelSpec("bf16", 128, 128, kind="forward_pingpong")
 
 pytestmark = pytest.mark.skipif(
-    compiler.triton_version() < (3, 7), reason="the kernel needs Triton 3.7"
+    installed_triton.triton_version() < (3, 7), reason="the kernel needs Triton 3.7"
 )
 every_chip = pytest.mark.parametrize("chip", AMD_ARCHITECTURES)
 
@@ -125,21 +126,26 @@ def check_that_it_yields(reason):
 
 @pytest.mark.parametrize("version", [(3, 6), (3, 10)])
 def test_it_yields_on_another_triton(nothing_built, monkeypatch, version):
-    monkeypatch.setattr(compiler, "triton_version", lambda: version)
+    monkeypatch.setattr(installed_triton, "triton_version", lambda: version)
     check_that_it_yields("builds on Triton 3.7 to 3.9")
 
 
-def test_it_yields_if_triton_drops_its_stages(nothing_built, monkeypatch):
-    monkeypatch.setattr(llvm_hints.amd.passes.ttgpuir, "add_warp_pipeline", lambda passes: None)
-    check_that_it_yields("did not split the loop into stages")
+def test_it_yields_if_triton_drops_its_stages(nothing_built, monkeypatch, tmp_path):
+    plant(monkeypatch, tmp_path, "amd.passes.ttgpuir.add_warp_pipeline = lambda passes: None")
+    check_that_it_yields("does not have a loop that is split into stages")
 
 
-def test_it_yields_if_a_pass_fails(nothing_built, monkeypatch):
-    def failing(llvm_ir):
-        raise RuntimeError("PassManager::run failed")
+def test_it_yields_if_the_compiler_aborts(nothing_built, monkeypatch, tmp_path):
+    plant(monkeypatch, tmp_path, "before_llvm(lambda ir, options: 'pingpong' in ir and abort())")
+    check_that_it_yields("crashed with 'Aborted'.*LLVM ERROR")
 
-    monkeypatch.setattr(llvm_hints, "with_hints", failing)
-    check_that_it_yields("PassManager")
+
+def test_a_failed_build_fails_any_test_that_does_not_expect_it(
+    nothing_built, monkeypatch, tmp_path
+):
+    plant(monkeypatch, tmp_path, "HIPBackend.make_llir = None")
+    with emulate("gfx942"), pytest.raises(UserWarning, match="cannot build forward_pingpong"):
+        attention(*random_inputs(queries=200))
 
 
 @pytest.mark.parametrize("change", [{"stages": 2}, {"rows": 512}], ids=str)
@@ -165,10 +171,8 @@ def test_its_hints_leave_other_threads_alone():
     assert triton.knobs.runtime.add_stages_inspection_hook is None
 
 
-def test_the_emulator_would_notice_a_wait_too_few(nothing_built, monkeypatch):
-    def careless(llvm_ir, hinted=llvm_hints.with_hints):
-        return hinted(llvm_ir).replace("tensorcnt(i16 2)", "tensorcnt(i16 6)")
-
-    monkeypatch.setattr(llvm_hints, "with_hints", careless)
+def test_the_emulator_would_notice_a_wait_too_few(nothing_built, monkeypatch, tmp_path):
+    careless = "before_llvm(lambda ir, _: ir.replace('tensorcnt(i16 2)', 'tensorcnt(i16 6)'))"
+    plant(monkeypatch, tmp_path, careless)
     with emulate("gfx1250", wave_order="to_barrier"), pytest.raises(RuntimeError, match="the copy"):
         attention(*random_inputs(queries=200, keys=600))

@@ -8,6 +8,7 @@ import pytest
 
 from support import aiter
 from support.assembler import assemble
+from support.compiler_faults import ABORT_IF_PIPELINED, plant
 from support.mock_hip import skip_unless_buildable
 from support.processes import run_command
 from torch_sdpa_rocm._extension import native
@@ -72,6 +73,14 @@ def test_it_fails_on_a_corrupted_kernel_and_goes_on(tmp_path, where, damage):
     assert "failed   forward, fp16" in result.stdout
     assert ("is off by" if damage == "wrong result" else "planted, workgroup") in result.stdout
     assert "[2/2] forward, fp32 ... passed" in result.stderr
+
+
+def test_a_kernel_that_does_not_build_fails_its_check(monkeypatch, tmp_path):
+    plant(monkeypatch, tmp_path, ABORT_IF_PIPELINED)
+    folders = {"SDPA_ROCM_CACHE_DIR": tmp_path, "SDPA_ROCM_BUNDLE_DIR": ""}
+    (check,) = selftest("--emulate", "gfx950", "--only", "forward, fp16", **folders).values()
+    assert check["outcome"] == "failed" and "LLVM ERROR" in "".join(check["log"])
+    assert check["details"].startswith("the result is right, but from a slower kernel")
 
 
 def test_a_check_that_kills_its_process_is_reported(tmp_path):

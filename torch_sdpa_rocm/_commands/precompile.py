@@ -4,8 +4,9 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from ..generator.installed_triton import has_triton
 from ..generator.kernel import write_kernel
-from ..generator.store import build_kernel, has_triton
+from ..generator.store import build_kernel
 from ..generator.targets import AMD_ARCHITECTURES, find_target
 from .kernel_batch import add_kernel_arguments, for_each_kernel
 

@@ -7,11 +7,13 @@ import signal
 import sys
 import tempfile
 import time
+import warnings
 from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
 
+from ..generator.store import CANNOT_BUILD
 from ..generator.targets import AMD_ARCHITECTURES
 from ..testing._disassembler import find_disassembler
 from ..testing._self_checks import CHECKS, Skipped, run_check
@@ -28,12 +30,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", metavar="WORD", default="", help="only checks named with this")
 
 
+def _check(name: str, device: str, emulated: str | None) -> tuple[str | None, list[str]]:
+    """A right result from the kernel that stood in does not pass for the one that failed."""
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.filterwarnings("always", CANNOT_BUILD)
+            failure, kernels = run_check(name, device, emulated)
+    finally:
+        for warning in caught:
+            print(warning.message, file=sys.stderr)
+    unbuilt = [text for warning in caught if CANNOT_BUILD in (text := str(warning.message))]
+    if unbuilt and not failure:
+        failure = f"the result is right, but from a slower kernel. {unbuilt[0].splitlines()[0]}"
+    return failure, kernels
+
+
 def _in_child(name: str, device: str, emulated: str | None, log: str, pipe: Connection) -> None:
     # A GPU runtime explains a fault on stderr, just before it ends the process.
     with open(log, "w") as file:
         os.dup2(file.fileno(), sys.stderr.fileno())
     try:
-        failure, kernels = run_check(name, device, emulated)
+        failure, kernels = _check(name, device, emulated)
         pipe.send(
             {"outcome": "failed" if failure else "passed", "details": failure, "kernels": kernels}
         )

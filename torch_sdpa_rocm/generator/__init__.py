@@ -1,1 +1,1 @@
-"""From a kernel spec to a code object. Only `compiler` needs Triton."""
+"""From a kernel spec to a code object. Only `compiler` needs Triton, and it runs in a child."""

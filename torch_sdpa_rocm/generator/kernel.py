@@ -28,6 +28,7 @@ class Kernel:
     has_inline_assembly: bool
     lds_reduction_steps: int | None  # None if the compiler gave no line table
     code: bytes = dataclasses.field(repr=False)
+    pipelining_failure: str | None = None  # why it was built without its pipeline of loads
 
 
 class UnusableKernelFile(Exception):

@@ -1,12 +1,15 @@
 """Finds a kernel: in the bundle, else in the disk cache, else by compiling it."""
 
+import glob
 import json
 import os
 import shlex
 import warnings
-from importlib.util import find_spec
+from dataclasses import replace
 from pathlib import Path
 
+from .compiler_process import CompilerFailed, compile_in_child
+from .installed_triton import compiler_identity, has_triton, why_not_buildable
 from .kernel import (
     Kernel,
     UnusableKernelFile,
@@ -21,9 +24,11 @@ from .tile_table import choose_tiles
 
 
 class NoCompiler(RuntimeError):
-    """Triton is missing, or is a release that the kernel is not written for."""
+    """Triton is missing, is a release that the kernel is not written for, or fails on it."""
 
 
+# How each report of a failure of the compiler begins. The tests and `selftest` fail on one.
+CANNOT_BUILD = "sdpa_rocm: this Triton cannot build"
 # Tuned kernels that the installed Triton failed on.
 _failed: set[tuple[str, KernelSpec]] = set()
 
@@ -46,28 +51,46 @@ def _cache_of_these_sources() -> Path:
 def stale_caches() -> list[Path]:
     """Folders of kernels from other sources. They are kept: another installation may use them."""
     current = _cache_of_these_sources()
-    return sorted(path for path in current.parent.glob("*") if path != current)
+    # Path.glob raises for a folder that cannot be entered.
+    names = glob.glob("*", root_dir=current.parent)
+    return sorted(current.with_name(name) for name in names if name != current.name)
 
 
-def has_triton() -> bool:
-    return find_spec("triton") is not None
-
-
-def build_kernel(architecture: str, spec: KernelSpec) -> Kernel:
-    from .compiler import run_triton, to_kernel, why_not_buildable
-
-    if reason := why_not_buildable(spec):
-        raise NoCompiler(f"sdpa_rocm: {reason}.")
+def _compile(architecture: str, spec: KernelSpec) -> Kernel:
     target = find_target(architecture)
     tiles = choose_tiles(spec, target)
     try:
-        return to_kernel(run_triton(spec, target, tiles), spec, target, tiles)
-    except Exception as error:
-        if spec.kind not in TUNED_KINDS:
+        return compile_in_child(spec, target, tiles)
+    except CompilerFailed as failure:
+        if spec.kind in TUNED_KINDS or tiles.stages == 1:
             raise
+        # AMD's own builds of Triton 3.7 abort on some pipelined gfx950 loops.
+        kernel = compile_in_child(spec, target, replace(tiles, stages=1))
+        return replace(kernel, pipelining_failure=str(failure))
+
+
+def _announced(kernel: Kernel) -> Kernel:
+    """On every load, so that a cache or a bundle does not hide the slower build."""
+    if kernel.pipelining_failure:
+        warnings.warn(
+            f"{CANNOT_BUILD} {kernel.name} for {kernel.architecture} with pipelined loads "
+            f"({kernel.compiler}): {kernel.pipelining_failure}\n"
+            "A slower build without them runs instead.",
+            stacklevel=1,
+        )
+    return kernel
+
+
+def build_kernel(architecture: str, spec: KernelSpec) -> Kernel:
+    if reason := why_not_buildable(spec):
+        raise NoCompiler(f"sdpa_rocm: {reason}.")
+    try:
+        return _announced(_compile(architecture, spec))
+    except CompilerFailed as failure:
         # Gluon is experimental, and vendors' builds of one release differ.
-        _failed.add((architecture, spec))
-        raise NoCompiler(f"sdpa_rocm: this Triton cannot build {spec.name}: {error}") from error
+        if spec.kind in TUNED_KINDS:
+            _failed.add((architecture, spec))
+        raise NoCompiler(f"{CANNOT_BUILD} {spec.name} for {architecture}: {failure}") from None
 
 
 def _look_in(directory: Path, architecture: str, spec: KernelSpec) -> Kernel | None:
@@ -80,16 +103,22 @@ def _look_in(directory: Path, architecture: str, spec: KernelSpec) -> Kernel | N
         return None
 
 
+def _look_in_bundle(architecture: str, spec: KernelSpec) -> Kernel | None:
+    if not (bundle := bundle_directory()):
+        return None
+    if os.path.isdir(f"{bundle}/."):
+        return _look_in(bundle, architecture, spec)
+    warnings.warn(
+        f"sdpa_rocm: SDPA_ROCM_BUNDLE_DIR={bundle} is no folder that can be entered", stacklevel=1
+    )
+    return None
+
+
 def can_be_had(architecture: str, tuned: KernelSpec) -> bool:
     """As far as is known without compiling."""
-    if (bundle := bundle_directory()) and _look_in(bundle, architecture, tuned):
+    if _look_in_bundle(architecture, tuned):
         return True
-    if not has_triton() or (architecture, tuned) in _failed:
-        return False
-
-    from .compiler import why_not_buildable
-
-    return why_not_buildable(tuned) is None
+    return has_triton() and (architecture, tuned) not in _failed and not why_not_buildable(tuned)
 
 
 def _precompile_command(architecture: str, spec: KernelSpec) -> str:
@@ -114,11 +143,8 @@ def _precompile_command(architecture: str, spec: KernelSpec) -> str:
 
 
 def find_kernel(architecture: str, spec: KernelSpec) -> Kernel:
-    if bundle := bundle_directory():
-        if not bundle.is_dir():
-            warnings.warn(f"sdpa_rocm: SDPA_ROCM_BUNDLE_DIR={bundle} is no folder", stacklevel=1)
-        elif kernel := _look_in(bundle, architecture, spec):
-            return kernel
+    if kernel := _look_in_bundle(architecture, spec):
+        return _announced(kernel)
     if not has_triton():
         raise NoCompiler(
             f"sdpa_rocm: no bundle holds {spec.name} for {architecture}, and Triton is not "
@@ -126,11 +152,9 @@ def find_kernel(architecture: str, spec: KernelSpec) -> Kernel:
             f"SDPA_ROCM_BUNDLE_DIR at the output:\n  {_precompile_command(architecture, spec)}"
         )
 
-    from .compiler import compiler_identity
-
     cache = _cache_of_these_sources() / compiler_identity()
     if kernel := _look_in(cache, architecture, spec):
-        return kernel
+        return _announced(kernel)
     kernel = build_kernel(architecture, spec)
     try:
         write_kernel(cache, kernel)
