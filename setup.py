@@ -55,7 +55,24 @@ def extension(name: str, folders: list[str], *flags: str) -> Extension:
     )
 
 
+# pip knows Triton by one distribution name, and would write over the files of one with another.
+has_own_triton = torch.version.hip is not None or getattr(find_spec("triton"), "origin", None)
+
 setup(
+    extras_require={
+        "triton": [] if has_own_triton else ["triton>=3.6"],
+        "transformers": ["transformers>=5.17"],
+        "test": [
+            "pytest",
+            "pytest-xdist",
+            "expecttest",
+            "hypothesis",
+            "transformers",
+            "matplotlib",
+        ],
+        "benchmark": ["matplotlib", "transformers>=5.17"],
+        "lint": ["ruff==0.17.8", "mypy==2.5.0", "clang-format==23.1.5"],
+    },
     ext_modules=[
         extension("torch_sdpa_rocm._C", ["hip", "asm_loader"], "-O2"),
         # The host compiler must not fuse what the emulated program rounds twice.
