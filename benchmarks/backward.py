@@ -1,44 +1,65 @@
-"""Times the backward pass beside its peers, and writes backward.md, .json and .png."""
+"""Times the backward pass beside its peers, and writes backward.md, .json and .png.
 
+Each contender's forward pass is run beforehand, and is not timed.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
+import torch._functorch.config
+from torch import Tensor
 
-from . import harness, measure
-from .backward_peers import BackwardContender, backward_contenders
-from .peers import OURS, live_rows
-from .workloads import WORKLOADS, Inputs, Workload, make_inputs
+from . import accuracy, harness, measure
+from .comparison import Pass
+from .cudnn_peer import cudnn_backward_given_lengths, cudnn_given_lengths
+from .ours import ours
+from .peers import contenders
+from .runners import Contender
+from .workloads import PREFILL, Workload, make_inputs
 
 PRODUCTS_PER_FORWARD_PRODUCT = 2.5
 MEMORY_LENGTHS = (6400, 64000)
 
 
-def _training_inputs(workload: Workload, device: torch.device) -> tuple[Inputs, torch.Tensor]:
-    """A loss ignores padded rows, so the gradient of the output is 0 there."""
-    inputs = make_inputs(workload, device)
-    is_padding = ~live_rows(inputs.query_lengths, workload.length)[:, None, :, None]
-    grad_output = torch.randn_like(inputs.query).masked_fill_(is_padding, 0)
-    for tensor in (inputs.query, inputs.key, inputs.value):
-        tensor.requires_grad_()
-    return inputs, grad_output
+class BackwardTask:
+    def __init__(self, workload: Workload, device: torch.device) -> None:
+        self.inputs = inputs = make_inputs(workload, device)
+        self.work = PRODUCTS_PER_FORWARD_PRODUCT * inputs.useful_work()
+        self.result_bytes = sum(tensor.nbytes for tensor in inputs.tensors)
+        # A loss ignores padded rows, so the gradient of the output is 0 there.
+        is_padding = ~inputs.live_rows()[:, None, :, None]
+        self.grad_output = inputs.new_output().normal_().masked_fill_(is_padding, 0)
+        self._sinks = [] if inputs.sinks is None else [inputs.sinks]
+        for tensor in (*inputs.tensors, *self._sinks):
+            tensor.requires_grad_()
+
+    def start(self, contender: Contender) -> tuple[measure.Call, Sequence[Tensor]]:
+        run: Callable[[], Sequence[Tensor]]
+        if contender is cudnn_given_lengths:  # It has no autograd.
+            run = cudnn_backward_given_lengths(self.inputs, self.grad_output)
+            return run, run()
+        # A compiled graph that gives its buffers away cannot be run twice.
+        with torch._functorch.config.patch(donated_buffer=False):
+            runner = contender(self.inputs)
+            leaves = [*(runner.tensors or self.inputs.tensors), *self._sinks]
+            grad_output = runner.rows.pack(self.grad_output)
+            options: dict[str, Any] = {"retain_graph": True, "allow_unused": True}
+            run = partial(torch.autograd.grad, runner.run(), leaves, grad_output, **options)
+            query, key, value = run()[:3]
+        return run, (runner.rows.unpack(query), runner.keys.unpack(key), runner.keys.unpack(value))
+
+    @cached_property
+    def _expected(self) -> list[accuracy.Samples]:
+        return accuracy.sampled_gradients(self.inputs, self.grad_output)
+
+    def error(self, results: Sequence[Tensor]) -> float:
+        return accuracy.relative_error(results, self._expected)
 
 
-def benchmark(
-    workload: Workload, field: dict[str, BackwardContender], device: torch.device, rounds: int
-) -> dict[str, Any]:
-    inputs, grad_output = _training_inputs(workload, device)
-    expected = measure.sampled_gradients(inputs, grad_output)
-
-    def checked(name: str) -> tuple[measure.Call, float]:
-        runner = field[name](inputs, grad_output)
-        gradients = [runner.unpack(gradient) for gradient in runner.run()]
-        return runner.run, measure.gradient_error(inputs, gradients, expected)
-
-    work = PRODUCTS_PER_FORWARD_PRODUCT * inputs.useful_work()
-    results = inputs.query.nbytes + inputs.key.nbytes + inputs.value.nbytes
-    return harness.compare(workload, list(field), checked, work, results, device, rounds)
+BACKWARD = Pass("backward", BackwardTask, contenders)
 
 
 def peak_memory(device: torch.device, rounds: int) -> dict[str, Any]:
@@ -47,14 +68,10 @@ def peak_memory(device: torch.device, rounds: int) -> dict[str, Any]:
         return {}
     peaks = {}
     for length in MEMORY_LENGTHS:
-        inputs, grad_output = _training_inputs(
-            replace(WORKLOADS[1], batch=1, length=length), device
-        )
-        step = backward_contenders(device)[OURS]
-        peaks[length] = measure.peak_bytes(partial(step, inputs, grad_output))
+        task = BackwardTask(replace(PREFILL[1], batch=1, length=length), device)
+        peaks[length] = measure.peak_bytes(partial(task.start, ours))
     return {"peak_bytes": peaks}
 
 
 if __name__ == "__main__":
-    training = [workload for workload in WORKLOADS if not workload.decode]
-    harness.main("backward", __doc__, training, backward_contenders, benchmark, peak_memory)
+    harness.main("backward", __doc__, [(BACKWARD, workload) for workload in PREFILL], peak_memory)

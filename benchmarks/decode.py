@@ -2,18 +2,17 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 
-import torch_sdpa_rocm
+from . import harness
+from .comparison import Pass
+from .forward import ForwardTask
+from .ours import OURS, ours, ours_paged
+from .peers import DECODE_PEERS, PEERS, vendor
+from .runners import Contender
+from .workloads import WORKLOADS, Workload
 
-from . import harness, peers
-from .forward import compare_on
-from .peers import OURS, Runner
-from .workloads import WORKLOADS, Inputs, Workload, make_inputs
-
-PAGE_SIZE = 16
 SWEEP = [(batch, length) for batch in (1, 8, 64) for length in (1024, 8192, 65536)]
 MOST_TOKENS = 2**20
 ONE_SEQUENCE = WORKLOADS[-1]
@@ -21,50 +20,31 @@ ONE_SEQUENCE = WORKLOADS[-1]
 
 def native_fp8(device: torch.device) -> torch.dtype:
     is_gfx942 = (
-        torch.version.hip and "gfx942" in torch.cuda.get_device_properties(device).gcnArchName
+        vendor(device) == "amd" and "gfx942" in torch.cuda.get_device_properties(device).gcnArchName
     )
     return torch.float8_e4m3fnuz if is_gfx942 else torch.float8_e4m3fn
 
 
-def paged(dtype: torch.dtype, inputs: Inputs) -> Runner:
-    """The pages are shuffled, and each is stored as `[Hk, page_size, D]`."""
-    batch, _, keys, _ = inputs.key.shape
-    order = torch.randperm(batch * keys // PAGE_SIZE, device=inputs.key.device)
-    key, value = (
-        tensor.unflatten(2, (-1, PAGE_SIZE))
-        .transpose(1, 2)
-        .flatten(0, 1)[order]
-        .contiguous()
-        .to(dtype)
-        for tensor in (inputs.key, inputs.value)
-    )
-    table = order.argsort().view(batch, -1).int()
-    call = partial(
-        torch_sdpa_rocm.paged_attention, inputs.query, key, value, table, inputs.key_lengths
-    )
-    return Runner(lambda: call()[0])
-
-
-def contenders(device: torch.device) -> dict[str, peers.Contender]:
-    field = peers.contenders(device)
-    field.pop("FlexAttention", None)  # It is far behind at decode, and compiles for each shape.
-    ours: dict[str, peers.Contender] = {
-        OURS: peers.ours,
-        f"{OURS}, paged": partial(paged, torch.bfloat16),
-        f"{OURS}, paged fp8": partial(paged, native_fp8(device)),
+def contenders(device: torch.device) -> dict[str, Contender]:
+    peers = PEERS[vendor(device)] | DECODE_PEERS[vendor(device)]
+    peers.pop("FlexAttention", None)  # It is far behind at decode, and compiles for each shape.
+    return {
+        OURS: ours,
+        f"{OURS}, paged": partial(ours_paged, torch.bfloat16),
+        f"{OURS}, paged fp8": partial(ours_paged, native_fp8(device)),
+        **peers,
     }
-    return ours | field
 
 
-def benchmark(
-    workload: Workload, field: dict[str, peers.Contender], device: torch.device, rounds: int
-) -> dict[str, Any]:
+def task(workload: Workload, device: torch.device) -> ForwardTask:
     """K and V hold numbers that fp8 can hold too, so all contenders compute the same."""
-    inputs = make_inputs(workload, device)
-    for tensor in (inputs.key, inputs.value):
+    forward = ForwardTask(workload, device)
+    for tensor in (forward.inputs.key, forward.inputs.value):
         tensor.copy_(tensor.to(native_fp8(device)))
-    return compare_on(inputs, field, device, rounds)
+    return forward
 
+
+DECODE = Pass("decode", task, contenders)
 
 if __name__ == "__main__":
     workloads = [workload for workload in WORKLOADS if workload.decode] + [
@@ -78,4 +58,4 @@ if __name__ == "__main__":
         for batch, length in SWEEP
         if batch * length <= MOST_TOKENS and (batch, length) != (1, ONE_SEQUENCE.length)
     ]
-    harness.main("decode", __doc__, workloads, contenders, benchmark)
+    harness.main("decode", __doc__, [(DECODE, workload) for workload in workloads])

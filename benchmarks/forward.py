@@ -1,31 +1,37 @@
 """Times the forward pass beside its peers, and writes forward.md, forward.json and forward.png."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from . import harness, measure
-from .peers import Contender, contenders
-from .workloads import WORKLOADS, Inputs, Workload, make_inputs
-
-
-def benchmark(
-    workload: Workload, field: dict[str, Contender], device: torch.device, rounds: int
-) -> dict[str, Any]:
-    return compare_on(make_inputs(workload, device), field, device, rounds)
+from . import accuracy, harness, measure
+from .comparison import Pass
+from .peers import contenders
+from .runners import Contender
+from .workloads import PREFILL, Workload, make_inputs
 
 
-def compare_on(
-    inputs: Inputs, field: dict[str, Contender], device: torch.device, rounds: int
-) -> dict[str, Any]:
-    def checked(name: str) -> tuple[measure.Call, float]:
-        runner = field[name](inputs)
-        return runner.run, measure.relative_error(inputs, runner.unpack(runner.run()))
+class ForwardTask:
+    def __init__(self, workload: Workload, device: torch.device) -> None:
+        self.inputs = inputs = make_inputs(workload, device)
+        self.work = inputs.useful_work()
+        self.result_bytes = inputs.query[..., 0].numel() * (inputs.value[0, 0, 0].nbytes + 4)
 
-    results = inputs.query.nbytes + 4 * inputs.query[..., 0].numel()
-    return harness.compare(
-        inputs.workload, list(field), checked, inputs.useful_work(), results, device, rounds
-    )
+    def start(self, contender: Contender) -> tuple[measure.Call, Tensor]:
+        runner = contender(self.inputs)
+        return runner.run, runner.rows.unpack(runner.run())
+
+    @cached_property
+    def _expected(self) -> accuracy.Samples:
+        return accuracy.sampled_output(self.inputs)
+
+    def error(self, results: Tensor) -> float:
+        return accuracy.relative_error([results], [self._expected])
+
+
+FORWARD = Pass("forward", ForwardTask, contenders)
 
 
 def host_time(device: torch.device, rounds: int) -> dict[str, Any]:
@@ -33,5 +39,4 @@ def host_time(device: torch.device, rounds: int) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    prefill = [workload for workload in WORKLOADS if not workload.decode]
-    harness.main("forward", __doc__, prefill, contenders, benchmark, host_time)
+    harness.main("forward", __doc__, [(FORWARD, workload) for workload in PREFILL], host_time)

@@ -1,4 +1,4 @@
-"""What the benchmarks share: the comparison and the command line."""
+"""The command line that the benchmarks share."""
 
 import argparse
 import json
@@ -10,48 +10,11 @@ from typing import Any
 
 import torch
 
-from . import measure, report
-from .peers import OURS
-from .workloads import Workload
+from . import report, schedule
+from .ours import OURS
+from .workers import Failed, Job, Worker
 
-REPORTED_PACKAGES = ("triton", "cudnn", "aiter", "transformers")
-
-
-def compare(
-    workload: Workload,
-    names: list[str],
-    checked: Callable[[str], tuple[measure.Call, float]],
-    work: float,
-    result_bytes: int,
-    device: torch.device,
-    rounds: int,
-) -> dict[str, Any]:
-    """`checked` sets a contender up, and gives its call and its relative error."""
-    calls: dict[str, measure.Call] = {}
-    errors, not_run = {}, {}
-    for name in names:
-        try:
-            call, errors[name] = checked(name)
-            if not errors[name] <= measure.LARGEST_RELATIVE_ERROR:
-                raise RuntimeError(f"wrong result, relative error {errors[name]:.3g}")
-            calls[name] = call
-        except Exception as error:
-            if name.startswith(OURS):
-                raise
-            # A peer may be missing or refuse a shape. The table says so.
-            not_run[name] = f"{type(error).__name__}: {error}".splitlines()[0]
-
-    seconds = measure.median_seconds(calls, device, rounds)
-    on_gpu = device.type != "cpu"
-    return {
-        "name": workload.name,
-        "unit": workload.unit,
-        "rates": {name: work / time / 1e12 for name, time in seconds.items()},
-        "seconds": seconds,
-        "relative_errors": errors,
-        "workspace_bytes": measure.peak_bytes(calls[OURS]) - result_bytes if on_gpu else None,
-        "not_run": not_run,
-    }
+REPORTED_PACKAGES = ("triton", "cudnn", "aiter", "transformers", "fa3", "flash")
 
 
 def versions() -> dict[str, str]:
@@ -63,54 +26,97 @@ def versions() -> dict[str, str]:
     return {"torch": str(torch.__version__), **dict(sorted(found.items()))}
 
 
-def parse_command_line(
-    name: str, description: str, workloads: list[str]
-) -> tuple[argparse.Namespace, torch.device]:
+def _positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
+    return int(text)
+
+
+def make_parser(name: str, description: str, workloads: list[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{name}", description=description)
     parser.add_argument("--output", type=Path, default=Path("benchmark-results"), metavar="DIR")
     parser.add_argument("--workload", nargs="+", choices=workloads, default=workloads)
-    parser.add_argument("--rounds", type=int, default=5, help="turns that each contender takes")
+    parser.add_argument("--rounds", type=_positive, default=5, help="turns of each contender")
     parser.add_argument(
         "--dry-run", action="store_true", help="tiny shapes on the CPU, to try the script itself"
     )
+    return parser
+
+
+def parse(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, torch.device]:
     arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error(f"--rounds must be at least 1, got {arguments.rounds}")
     if not arguments.dry_run and not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU; --dry-run tries the script without one")
-    arguments.output.mkdir(parents=True, exist_ok=True)
     return arguments, torch.device("cpu" if arguments.dry_run else "cuda")
 
 
-def heading(name: str, device: torch.device, contenders: Sequence[str]) -> dict[str, Any]:
+def heading(name: str, device: torch.device, contenders: Sequence[str]) -> report.Results:
     place = "the CPU, in a dry run" if device.type == "cpu" else torch.cuda.get_device_name()
-    described = {"pass": name, "device": place, "versions": versions()}
+    described = {"benchmark": name, "device": place, "versions": versions()}
     return described | {"contenders": contenders, "workloads": []}
 
 
-def write(results: dict[str, Any], text: str, folder: Path) -> None:
-    print(text)
-    stem = folder / results["pass"]
-    stem.with_suffix(".md").write_text(text, encoding="utf-8")
-    stem.with_suffix(".json").write_text(json.dumps(results, indent=2), encoding="utf-8")
+def save(results: report.Results, folder: Path) -> None:
+    """In one step, so that a run that is stopped leaves all that it has measured."""
+    folder.mkdir(parents=True, exist_ok=True)
+    draft = folder / f"{results['benchmark']}.part"
+    draft.write_text(json.dumps(results, indent=2), encoding="utf-8")
+    draft.replace(draft.with_suffix(".json"))
+
+
+def _comparison_parser(name: str, description: str, jobs: Sequence[Job]) -> argparse.ArgumentParser:
+    parser = make_parser(name, description, list({shape.name: 0 for _, shape in jobs}))
+    add = parser.add_argument
+    add("--without", nargs="+", default=[], metavar="PEER", help="peers to leave out")
+    add("--jobs", type=_positive, default=1, help="processes that set workloads up side by side")
+    add("--timeout", type=_positive, default=3600, help="seconds for one contender to get ready")
+    add("--only-compile", action="store_true", help="fill the compilers' caches, and time nothing")
+    return parser
 
 
 def main(
     name: str,
     description: str,
-    workloads: Sequence[Workload],
-    contenders: Callable[[torch.device], dict[str, Any]],
-    benchmark: Callable[..., dict[str, Any]],
-    more_results: Callable[[torch.device, int], dict[str, Any]] = lambda device, rounds: {},
+    jobs: Sequence[Job],
+    more_results: Callable[[torch.device, int], dict[str, Any]] | None = None,
 ) -> None:
-    arguments, device = parse_command_line(name, description, [shape.name for shape in workloads])
-    field = contenders(device)
-    results = heading(name, device, list(field))
-    results |= more_results(device, arguments.rounds)
-    for workload in workloads:
-        if workload.name in arguments.workload:
-            print(workload.name, file=sys.stderr, flush=True)
-            shape = workload.shrunk() if arguments.dry_run else workload
-            results["workloads"].append(benchmark(shape, field, device, arguments.rounds))
-    write(results, report.table(results), arguments.output)
-    report.plot(results, arguments.output / f"{name}.png")
+    """A peer that fails is listed. So is a failure of ours, which also sets the exit status."""
+    parser = _comparison_parser(name, description, jobs)
+    arguments, device = parse(parser)
+    field = jobs[0][0].contenders(device)
+    peers = [contender for contender in field if not contender.startswith(OURS)]
+    if unknown := [peer for peer in arguments.without if peer not in peers]:
+        parser.error(f"--without takes some of {peers}, got {unknown}")
+    names = [contender for contender in field if contender not in arguments.without]
+    jobs = [
+        (timed, shape.shrunk() if arguments.dry_run else shape)
+        for timed, shape in jobs
+        if shape.name in arguments.workload
+    ]
+    workers = [Worker(device, arguments.timeout) for _ in range(arguments.jobs)]
+    if arguments.only_compile:
+        schedule.compile_all(jobs, names, workers)
+        return
+
+    results, rows, failures = heading(name, device, names), {}, []
+    save(results, arguments.output)
+    for index, row in schedule.compare_all(jobs, names, workers, arguments.rounds):
+        rows[index] = row
+        results["workloads"] = [rows[index] for index in sorted(rows)]
+        save(results, arguments.output)
+    if more_results:
+        try:
+            results |= workers[0].call(more_results, device, arguments.rounds)
+        except Failed as reason:
+            failures.append(f"{more_results.__name__}: {reason}")
+        save(results, arguments.output)
+    schedule.on_each(Worker.close, workers)
+    report.write(results, arguments.output)
+    failures += [
+        f"{contender}, {row['name']} {row['pass']}: {reason}"
+        for row in rows.values()
+        for contender, reason in row["not_run"].items()
+        if contender.startswith(OURS)
+    ]
+    if failures:
+        sys.exit("\n".join(["Our own calls failed:", *failures]))

@@ -1,19 +1,13 @@
-"""Checking, timing and memory, done alike for every contender."""
+"""Timing and memory, done alike for every contender."""
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 
 import torch_sdpa_rocm
-from torch_sdpa_rocm.reference import dense_attention_reference
 
-from .workloads import Inputs
-
-CHECKED_ROWS = 32
-# bf16 attention lands near 0.003; a wrong mask or length lands far above.
-LARGEST_RELATIVE_ERROR = 0.01
 # Larger than any last-level cache.
 FLUSH_BYTES = 1 << 30
 REST_SECONDS = 0.1
@@ -21,49 +15,6 @@ REST_SECONDS = 0.1
 HEAD_START_CYCLES = 20_000_000
 
 Call = Callable[[], object]
-
-
-def relative_error(inputs: Inputs, output: torch.Tensor) -> float:
-    """The worst, against FP64, of the first and last live rows of every batch element."""
-    errors = []
-    lengths = zip(inputs.query_lengths.tolist(), inputs.key_lengths.tolist(), strict=True)
-    for batch, (rows, keys) in enumerate(lengths):
-        for first in {0, max(rows - CHECKED_ROWS, 0)}:
-            block = (
-                slice(batch, batch + 1),
-                slice(None),
-                slice(first, min(first + CHECKED_ROWS, rows)),
-            )
-            expected, _ = dense_attention_reference(
-                inputs.query[block],
-                inputs.key[batch : batch + 1, :, :keys],
-                inputs.value[batch : batch + 1, :, :keys],
-                is_causal=inputs.workload.causal,
-                diagonal_offsets=torch.tensor([first]),
-            )
-            errors.append((output[block] - expected).norm() / expected.norm())
-    return float(torch.stack(errors).max())
-
-
-def _sample(inputs: Inputs, tensor: torch.Tensor) -> torch.Tensor:
-    """The live rows of the shortest sequence, in the first key head or the heads that share it."""
-    batch = int(inputs.key_lengths.argmin())
-    heads = tensor.shape[1] // inputs.workload.key_heads
-    return tensor[batch : batch + 1, :heads, : int(inputs.key_lengths[batch])].detach()
-
-
-def sampled_gradients(inputs: Inputs, grad_output: torch.Tensor) -> Sequence[torch.Tensor]:
-    tensors = inputs.query, inputs.key, inputs.value
-    query, key, value = leaves = [_sample(inputs, t).double().requires_grad_() for t in tensors]
-    output, _ = dense_attention_reference(query, key, value, is_causal=inputs.workload.causal)
-    return torch.autograd.grad(output, leaves, _sample(inputs, grad_output).double())
-
-
-def gradient_error(
-    inputs: Inputs, gradients: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]
-) -> float:
-    pairs = zip(gradients, expected, strict=True)
-    return float(torch.stack([(_sample(inputs, a) - b).norm() / b.norm() for a, b in pairs]).max())
 
 
 def _wall_seconds(call: Call, repeats: int = 1) -> float:
@@ -75,6 +26,7 @@ def _wall_seconds(call: Call, repeats: int = 1) -> float:
 
 def _gpu_seconds(call: Call, flush: torch.Tensor, repeats: int) -> list[float]:
     # Power limits lower the clock after heavy work, so each burst starts from a rested chip.
+    torch.cuda.synchronize()
     time.sleep(REST_SECONDS)
     torch.cuda._sleep(HEAD_START_CYCLES)
     events = []
@@ -95,6 +47,8 @@ def median_seconds(
     """Contenders take turns, so that drift in the clocks reaches all of them."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
     flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device=device)
+    for call in calls.values():
+        call()  # The allocator may have to grow.
     for _ in range(rounds):
         for name, call in calls.items():
             if device.type == "cpu":

@@ -6,12 +6,16 @@ It needs no GPU, but AITER's files. Nothing that it prints was measured.
 import argparse
 import contextlib
 import sys
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from unittest import mock
 
 import torch
 
 from torch_sdpa_rocm import attention, use_backend
+from torch_sdpa_rocm._C import AsmKernel
+from torch_sdpa_rocm._extension import native
+from torch_sdpa_rocm.asm.files import AsmFile, file_for_dispatcher
 from torch_sdpa_rocm.generator import compiler
 from torch_sdpa_rocm.generator.kernel import Kernel
 from torch_sdpa_rocm.generator.spec import KernelSpec
@@ -70,13 +74,33 @@ def plain_kernel(chip: str) -> Kernel:
         return compiler.to_kernel(compiled, PORTABLE, target, tiles)
 
 
-def model(chip: str, case: Case, kernel: Kernel | None = None) -> Figure:
-    """Of one of our kernels, or else of AITER's, without the small one that we run after it."""
+@contextlib.contextmanager
+def aiters_default_kernels() -> Iterator[None]:
+    """On gfx942 we load the files that round ties to even (rtne), and AITER the faster rtna."""
+
+    def source(kernel: AsmKernel) -> AsmFile:
+        file = file_for_dispatcher(kernel)
+        if file.refusal or not file.path or "_rtne" not in file.path.name:
+            return file
+        path = file.path.with_name(file.path.name.replace("_rtne", "_rtna"))
+        # The dispatcher looks the kernel up under the name of ours, which is as long.
+        return replace(file, path=path, code=path.read_bytes().replace(b"_rtna", b"_rtne"))
+
+    native.clear_plans()
+    native.set_asm_source(source)
+    try:
+        with use_backend("asm"):
+            yield
+    finally:
+        native.set_asm_source(file_for_dispatcher)
+        native.clear_plans()
+
+
+def model(chip: str, case: Case, choice: contextlib.AbstractContextManager[None]) -> Figure:
+    """Of the kernel that `choice` has run, without the small ones that we run around AITER's."""
     torch.manual_seed(0)
     query, key, value = torch.randn(3, 1, 1, case.length, HEAD_DIM, dtype=torch.bfloat16)
     outputs = []
-    choice: contextlib.AbstractContextManager[None]
-    choice = serving(kernel) if kernel else use_backend("asm")
     with choice, emulate(chip) as emulation:
         timings = time_launches(
             emulation,
@@ -85,8 +109,10 @@ def model(chip: str, case: Case, kernel: Kernel | None = None) -> Figure:
     expected, _ = attention(query, key, value, is_causal=case.is_causal)
     torch.testing.assert_close(outputs[0], expected, atol=0.02, rtol=0.02)
 
-    timing = next(iter(timings.values()))
-    seconds = seconds_on_chip(timing, case.heads, HEADS_ABREAST if kernel else 1)
+    name, timing = max(timings.items(), key=lambda item: item[1].matrix_cycles)
+    seconds = seconds_on_chip(
+        timing, case.heads, 1 if name.startswith("aiter::") else HEADS_ABREAST
+    )
     work = 4 * case.heads * HEAD_DIM * case.length**2 / (2 if case.is_causal else 1)
     shares = describe_timing(timing)
     return Figure(work / seconds / 1e12, shares["matrix_utilisation"], shares["lds_conflict_share"])
@@ -103,12 +129,14 @@ def validation_failure(chip: str, case: Case, aiter: Figure, plain: Figure | Non
 
 
 def _report(chip: str, case: Case) -> str | None:
-    aiter, ours = model(chip, case), {}
+    aiter, ours = model(chip, case, aiters_default_kernels()), {}
     if case.length == CASES[0].length:
         kernels = {"tuned": find_kernel(chip, TUNED), "portable": find_kernel(chip, PORTABLE)}
         if not case.is_causal:
             kernels["plain Triton"] = plain_kernel(chip)
-        ours = {name: model(chip, case, kernel) for name, kernel in kernels.items()}
+        ours = {name: model(chip, case, serving(kernel)) for name, kernel in kernels.items()}
+        if chip == "gfx942":
+            ours["AITER's rtne"] = model(chip, case, use_backend("asm"))
     for name, figure in ({"AITER": aiter} | ours).items():
         published = case.published.get(chip, "") if figure is aiter else ""
         print(

@@ -158,7 +158,8 @@ def benchmark(job: Job, device: torch.device, rounds: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    arguments, device = harness.parse_command_line("models", __doc__, [job.name for job in JOBS])
+    parser = harness.make_parser("models", __doc__, [job.name for job in JOBS])
+    arguments, device = harness.parse(parser)
     integrations.transformers.register()
     results = harness.heading("models", device, IMPLEMENTATIONS)
     for job in JOBS:
@@ -166,7 +167,8 @@ def main() -> None:
             print(job.name, file=sys.stderr, flush=True)
             shape = job.shrunk() if arguments.dry_run else job
             results["workloads"].append(benchmark(shape, device, arguments.rounds))
-    harness.write(results, report.model_table(results), arguments.output)
+            harness.save(results, arguments.output)
+    report.write(results, arguments.output)
 
 
 if __name__ == "__main__":

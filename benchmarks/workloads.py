@@ -2,8 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
 
 import torch
+
+from torch_sdpa_rocm.kernels.padding import row_is_live
 
 # From a sequence's rank, between 0 and 1, to its share of S.
 LENGTH_SHARES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -23,23 +27,44 @@ class Workload:
     length: int
     head_dim: int
     padded: bool = False
-    causal: bool = False
-    decode: bool = False  # one query row
+    causal: bool = False  # aligned at the bottom right
+    queries: int | None = None  # If given, every sequence has this many, and only keys are padded.
+    value_dim: int | None = None  # if not `head_dim`
     dtype: torch.dtype = torch.bfloat16
     heads_first: bool = False  # stored as BHSD, and not as BSHD
     lengths: str = "even"  # a key of `LENGTH_SHARES`
+    dropout: float = 0.0
+    bias: bool = False  # [1, H, S, S], with no gradient
+    softcap: float | None = None
+    window_left: int | None = None
+    sinks: bool = False
+    # How our operator learns of the sequences. Each peer is told in the way that suits it.
+    given_as: Literal["lengths", "mask", "packed", "pages"] = "lengths"
+
+    @property
+    def decode(self) -> bool:
+        return self.queries == 1
+
+    @property
+    def rows(self) -> int:
+        return self.queries or self.length
 
     @property
     def unit(self) -> str:
         return "TB/s" if self.decode else "TFLOP/s"
 
     def shrunk(self) -> "Workload":
+        """The window and the cap shrink too, so that a contender that ignores them is caught."""
+        length = min(self.length, 128)
         return replace(
             self,
             batch=min(self.batch, 3),
             heads=self.heads // self.key_heads * 2,
             key_heads=2,
-            length=128,
+            length=length,
+            queries=self.queries and min(self.queries, 64),
+            softcap=self.softcap and 1.0,
+            window_left=self.window_left and 15,
         )
 
 
@@ -49,9 +74,10 @@ WORKLOADS = (
     Workload("pad-encoder-512", 64, 12, 12, 512, 64, padded=True),
     Workload("pad-2k", 16, 16, 16, 2048, 128, padded=True),
     Workload("pad-causal-4k-gqa", 8, 32, 8, 4096, 128, padded=True, causal=True),
-    Workload("decode-b32-8k", 32, 32, 8, 8192, 128, padded=True, decode=True),
-    Workload("decode-b1-64k", 1, 32, 8, 65536, 128, decode=True),
+    Workload("decode-b32-8k", 32, 32, 8, 8192, 128, padded=True, queries=1),
+    Workload("decode-b1-64k", 1, 32, 8, 65536, 128, queries=1),
 )
+PREFILL = tuple(workload for workload in WORKLOADS if not workload.decode)
 
 
 @dataclass(frozen=True)
@@ -64,17 +90,47 @@ class Inputs:
     value: torch.Tensor
     query_lengths: torch.Tensor
     key_lengths: torch.Tensor
+    bias: torch.Tensor | None
+    sinks: torch.Tensor | None
+
+    @property
+    def tensors(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        return self.query, self.key, self.value
+
+    def live_rows(self) -> torch.Tensor:
+        return _live(self.query_lengths, self.workload.rows)
+
+    def live_keys(self) -> torch.Tensor:
+        return _live(self.key_lengths, self.workload.length)
+
+    def new_output(self) -> torch.Tensor:
+        """Zeros, stored as the query is."""
+        shape = self.workload
+        return _stored(shape, self.query.new_zeros, shape.rows, shape.heads, self.value.shape[3])
 
     def useful_work(self) -> float:
-        """FLOPs on the unpadded, unmasked scores; for decode, the bytes of valid K and V."""
+        """FLOPs on the visible scores; for decode, the bytes of valid K and V."""
         shape = self.workload
-        keys = self.key_lengths.double()
+        dims = self.key.shape[3] + self.value.shape[3]
+        keys = self.key_lengths.long()[:, None]
         if shape.decode:
-            return (
-                2 * shape.key_heads * shape.head_dim * self.key.element_size() * float(keys.sum())
-            )
-        scores = float((keys * self.query_lengths).sum()) / (2 if shape.causal else 1)
-        return 4 * shape.heads * shape.head_dim * scores
+            return shape.key_heads * dims * self.key.element_size() * float(keys.sum())
+        rows = torch.arange(shape.rows, device=keys.device)
+        seen = keys - self.query_lengths[:, None] + rows + 1 if shape.causal else keys
+        if shape.window_left is not None:
+            seen = seen.clamp(max=shape.window_left + 1)
+        return 2 * shape.heads * dims * float((seen * self.live_rows()).sum())
+
+
+def _live(lengths: torch.Tensor, size: int) -> torch.Tensor:
+    return row_is_live(torch.arange(size, device=lengths.device), lengths[:, None])
+
+
+def _stored(
+    workload: Workload, make: Callable[..., torch.Tensor], rows: int, heads: int, dim: int
+) -> torch.Tensor:
+    tensor = make((workload.batch, rows, heads, dim)).transpose(1, 2)
+    return tensor.contiguous() if workload.heads_first else tensor
 
 
 def padded_lengths(batch: int, length: int, distribution: str = "even") -> torch.Tensor:
@@ -82,24 +138,21 @@ def padded_lengths(batch: int, length: int, distribution: str = "even") -> torch
     return (shares * length).round()[torch.randperm(batch)]
 
 
-def make_inputs(workload: Workload, device: torch.device) -> Inputs:
-    """Queries and keys have the same lengths."""
+def make_inputs(shape: Workload, device: torch.device) -> Inputs:
     torch.manual_seed(0)
-
-    def random(rows: int, heads: int) -> torch.Tensor:
-        shape = (workload.batch, rows, heads, workload.head_dim)
-        tensor = torch.randn(shape, dtype=workload.dtype, device=device).transpose(1, 2)
-        return tensor.contiguous() if workload.heads_first else tensor
-
-    lengths = torch.full([workload.batch], workload.length)
-    if workload.padded:
-        lengths = padded_lengths(workload.batch, workload.length, workload.lengths)
+    random = partial(torch.randn, dtype=shape.dtype, device=device)
+    lengths = torch.full([shape.batch], shape.length)
+    if shape.padded:
+        lengths = padded_lengths(shape.batch, shape.length, shape.lengths)
     lengths = lengths.to(device, torch.int32)
+    value_dim = shape.value_dim or shape.head_dim
     return Inputs(
-        workload,
-        query=random(1 if workload.decode else workload.length, workload.heads),
-        key=random(workload.length, workload.key_heads),
-        value=random(workload.length, workload.key_heads),
-        query_lengths=torch.ones_like(lengths) if workload.decode else lengths,
+        shape,
+        query=_stored(shape, random, shape.rows, shape.heads, shape.head_dim),
+        key=_stored(shape, random, shape.length, shape.key_heads, shape.head_dim),
+        value=_stored(shape, random, shape.length, shape.key_heads, value_dim),
+        query_lengths=torch.full_like(lengths, shape.queries) if shape.queries else lengths,
         key_lengths=lengths,
+        bias=random(1, shape.heads, shape.rows, shape.length) if shape.bias else None,
+        sinks=torch.randn(shape.heads, device=device) if shape.sinks else None,
     )

@@ -1,0 +1,50 @@
+"""This package as a contender, called as its users call it."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import torch_sdpa_rocm
+
+from .runners import Runner, on_packed, shuffled_pages, visible_keys
+from .workloads import Inputs
+
+OURS = "sdpa_rocm"
+
+
+def ours_paged(dtype: torch.dtype, inputs: Inputs) -> Runner:
+    key, value, table = shuffled_pages(inputs)
+    caches = key.to(dtype), value.to(dtype)
+    call = partial(
+        torch_sdpa_rocm.paged_attention, inputs.query, *caches, table, inputs.key_lengths
+    )
+    return Runner(lambda: call()[0])
+
+
+def ours(inputs: Inputs) -> Runner:
+    shape = inputs.workload
+    if shape.given_as == "pages":
+        return ours_paged(shape.dtype, inputs)
+    options: dict[str, Any] = {
+        "is_causal": shape.causal,
+        "window_left": shape.window_left,
+        "softcap": shape.softcap,
+        "dropout_p": shape.dropout,
+    }
+    if shape.given_as == "packed":
+        return on_packed(partial(torch_sdpa_rocm.varlen_attention, **options), inputs)
+    options["bias"] = inputs.bias
+    if shape.given_as == "mask":
+        options |= {"bias": visible_keys(inputs), "is_causal": False}
+    elif shape.padded:
+        options |= {"key_lengths": inputs.key_lengths, "query_lengths": inputs.query_lengths}
+
+    def run() -> Tensor:
+        results = torch_sdpa_rocm.attention(*inputs.tensors, **options)
+        if inputs.sinks is not None:
+            results = torch_sdpa_rocm.apply_sinks(*results, inputs.sinks)
+        return results[0]
+
+    return Runner(run)
