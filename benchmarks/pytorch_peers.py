@@ -76,10 +76,11 @@ def flex(inputs: Inputs) -> Runner:
         sizes = shape.rows, shape.length
         blocks = create_block_mask(keeps, batch, None, *sizes, device=inputs.query.device)
 
-    def attend(*tensors: Tensor, **options: Any) -> Any:
+    def attend(*tensors: Any, **options: Any) -> Any:
         if sinks is None:
             return flex_attention(*tensors, **options)
         output, extras = flex_attention(*tensors, **options, return_aux=AuxRequest(lse=True))
+        assert extras.lse is not None
         return (output * (extras.lse - sinks[:, None]).sigmoid()[..., None]).to(output.dtype)
 
     torch.compiler.reset()  # Past a few recompilations it would run uncompiled.

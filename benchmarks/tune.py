@@ -30,7 +30,7 @@ from torch_sdpa_rocm.testing._audit import audit_kernel
 from torch_sdpa_rocm.testing._cycle_model import time_kernel
 from torch_sdpa_rocm.testing._trial_calls import Size, serving, trial_call
 
-from . import measure
+from . import accuracy, measure
 
 KINDS = {
     "forward": "forward",
@@ -110,7 +110,7 @@ def _build(spec: KernelSpec, target: Target, tiles: Tiles) -> Kernel | str:
 
 def _agree(results: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
     return all(
-        (found.float() - wanted).norm() <= measure.LARGEST_RELATIVE_ERROR * wanted.float().norm()
+        (found.float() - wanted).norm() <= accuracy.LARGEST_RELATIVE_ERROR * wanted.float().norm()
         for found, wanted in zip(results, expected, strict=True)
     )
 

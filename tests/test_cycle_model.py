@@ -8,7 +8,7 @@ import torch
 
 from support import aiter
 from support.assembler import LANES, WAIT, assemble, run_assembly
-from support.processes import run
+from support.processes import run, run_python
 from support.raw_launch import timed_launch
 from torch_sdpa_rocm.generator.targets import find_target
 from torch_sdpa_rocm.generator.tile_table import Tiles, read_table, table_path
@@ -140,6 +140,18 @@ def test_the_model_is_valid_and_the_tuned_kernel_keeps_its_modelled_share():
     rows = [line.split("|") for line in result.stdout.splitlines() if "tuned" in line]
     assert len(rows) == 2
     assert all(float(row[6]) >= 0.85 and float(row[8].strip(" %")) < 5 for row in rows), rows
+
+
+def test_gfx942_is_compared_with_aiters_default_rounding_which_is_faster_than_ours():
+    program = """
+        from benchmarks.modelled import Case, aiters_default_kernels, model, use_backend
+        for choice in (aiters_default_kernels(), use_backend("asm")):
+            print(model("gfx942", Case(1024, False, 304, {}), choice).teraflops)
+    """
+    result = run_python(program, AITER_ASM_DIR=aiter.wheel_directory())
+    assert result.returncode == 0, result.stderr
+    default, loaded = map(float, result.stdout.split())
+    assert default > 1.03 * loaded
 
 
 def test_the_validation_can_fail():

@@ -1,0 +1,268 @@
+"""The benchmarks, on tiny shapes on the CPU. No test depends on a time."""
+
+import json
+import shutil
+import sys
+import time
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from benchmarks import report, schedule, workers
+from benchmarks.backward import BACKWARD
+from benchmarks.comparison import Comparison
+from benchmarks.decode import DECODE
+from benchmarks.forward import FORWARD
+from benchmarks.layers import JOBS, LAYERS
+from benchmarks.ours import OURS, ours
+from benchmarks.peers import DECODE_PEERS, PEERS
+from benchmarks.runners import NotApplicable
+from benchmarks.workers import Lost, Worker
+from benchmarks.workloads import PREFILL, WORKLOADS, make_inputs
+from support import stand_in_peers
+from support.processes import ROOT, run
+from torch_sdpa_rocm.reference import dense_attention_reference
+
+CPU = torch.device("cpu")
+SHAPES = {workload.name: workload.shrunk() for workload in (*WORKLOADS, *LAYERS)}
+PREFILL_JOBS = [(timed, shape) for shape in PREFILL for timed in (FORWARD, BACKWARD)] + JOBS
+DECODE_JOBS = [(DECODE, shape) for shape in WORKLOADS if shape.decode]
+
+
+def dry_run(module, folder, *options):
+    options = "--dry-run", "--rounds", "1", "--output", folder, *options
+    return run("-m", module, *options, OMP_NUM_THREADS=1)
+
+
+def rows_of(folder, name):
+    return json.loads((folder / f"{name}.json").read_text())["workloads"]
+
+
+@pytest.mark.parametrize(("name", "count"), [("forward", 5), ("backward", 5), ("decode", 9)])
+def test_a_table_json_and_a_plot_are_written(tmp_path, name, count):
+    result = dry_run(f"benchmarks.{name}", tmp_path)
+    assert result.returncode == 0, result.stderr
+    paged = ["sdpa_rocm, paged", "sdpa_rocm, paged fp8"] * (name == "decode")
+    assert [list(row["rates"]) for row in rows_of(tmp_path, name)] == [
+        [OURS, *paged, "SDPA"]
+    ] * count
+    assert (tmp_path / f"{name}.md").read_text().count("/s |") == count
+    assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_sweep_on_two_workers(tmp_path):
+    # Not the long tail: it shrinks to two keys, where SDPA's gradient is too far off to be timed.
+    names = ["d256-256-causal", "pad-encoder-512-fp16", "dense-4k-bhsd", "pad-2k-one-long"]
+    result = dry_run("benchmarks.sweep", tmp_path, "--jobs", "2", "--workload", *names)
+    assert result.returncode == 0, result.stderr
+    rows, lines = rows_of(tmp_path, "sweep"), (tmp_path / "sweep.md").read_text().splitlines()
+    assert [row["name"] for row in rows[::2]] == names
+    ratios = [f"{row['rates'][OURS] / row['rates']['SDPA']:.2f}" for row in rows]
+    assert [cell.strip() for line in lines[4:8] for cell in line.split("|")[4::3]] == ratios
+
+
+def test_compiling_alone_runs_the_contenders_and_writes_nothing(tmp_path):
+    options = "--only-compile", "--workload", "model-96", "--without", "SDPA"
+    result = dry_run("benchmarks.layers", tmp_path, *options)
+    assert result.returncode == 0 and result.stderr.count(f"{OURS} is ready") == 2, result.stderr
+    assert "SDPA" not in result.stderr and list(tmp_path.iterdir()) == []
+
+
+def test_whole_models(tmp_path):
+    result = dry_run("benchmarks.models", tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert [list(row["seconds"]) for row in rows_of(tmp_path, "models")] == [[OURS, "sdpa"]] * 5
+    assert "| llama-8b-prefill |" in (tmp_path / "models.md").read_text()
+
+
+def test_a_run_outlives_its_failures_and_ours_set_the_status(tmp_path):
+    result = dry_run("support.failing_peers", tmp_path)
+    assert result.returncode == 1
+    assert f"{OURS}, dense-4k forward: ValueError: no inputs" in result.stderr
+    failed, survived = rows_of(tmp_path, "forward")
+    assert failed["rates"] == {} and list(survived["rates"]) == [OURS, "sound"]
+    assert survived["not_run"]["raises"] == "RuntimeError: refused"
+    assert "crashed" in survived["not_run"]["crashes"]
+    assert "- raises (causal-8k-gqa forward): RuntimeError: refused" in result.stdout
+
+
+def test_a_hang_is_ended():
+    with pytest.raises(Lost, match="took over 1 s"):
+        Worker(CPU, seconds=1).call(time.sleep, 3600)
+
+
+def test_a_gpu_fault_is_blamed_on_its_cause_and_costs_the_process(monkeypatch):
+    def faults():
+        raise RuntimeError("CUDA error: an illegal memory access")
+
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "synchronize", faults)
+    with pytest.raises(Lost, match="illegal memory access"):
+        workers._guarded(0, lambda: None)
+
+
+def test_timing_overlaps_nothing_and_a_job_short_of_memory_is_repeated_alone():
+    events = []
+
+    class Recorder:
+        def clear(self):
+            pass
+
+        def set_up(self, job, names):
+            is_short = job[1].name == "dense-4k" and "time" not in events
+            events.append("set up")
+            return {"not_run": {"peer": "CUDA out of memory"} if is_short else {}}
+
+        def time(self, rounds):
+            events.append("time")
+            return {"rates": {OURS: 1}}
+
+    jobs = [(FORWARD, shape) for shape in PREFILL[:3]]
+    rows = list(schedule.compare_all(jobs, [OURS, "peer"], [Recorder(), Recorder()], rounds=1))
+    assert events == ["set up", "set up", "time", "time"] + ["set up", "time"] * 2
+    assert [(index, bool(row["not_run"])) for index, row in rows] == [
+        (0, True),
+        (1, False),
+        (2, False),
+        (0, False),
+    ]
+
+
+def left_out(contender, jobs):
+    """The jobs that it has no form for. On all others it must pass the check of accuracy."""
+    names = set()
+    for timed, shape in jobs:
+        try:
+            Comparison(timed, shape.shrunk(), CPU).add("", contender)
+        except NotApplicable:
+            names.add(f"{shape.name.removeprefix('model-')} {timed.name}")
+    return names
+
+
+def both_passes(*names):
+    return {f"{name} {timed}" for name in names for timed in ("forward", "backward")}
+
+
+@pytest.fixture
+def stand_ins(monkeypatch):
+    for name, module in stand_in_peers.MODULES.items():
+        monkeypatch.setitem(sys.modules, name, module)
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", None)
+
+
+def test_we_serve_every_layer():
+    assert left_out(ours, JOBS) == set()
+
+
+def test_stock_sdpa():
+    assert left_out(PEERS["cpu"]["SDPA"], JOBS) == both_passes("softcap-256", "window-sinks")
+
+
+def test_flex_attention(monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    names = ["model-bias", "model-softcap-256", "model-window-sinks", "serve-chunk-1k"]
+    assert not left_out(PEERS["nvidia"]["FlexAttention"], [(FORWARD, SHAPES[n]) for n in names])
+
+
+def test_aiter(stand_ins):
+    absent = left_out(PEERS["amd"]["AITER, packed"], PREFILL_JOBS + DECODE_JOBS)
+    assert absent == both_passes("bias") | {"softcap-256 backward"}
+
+
+@pytest.mark.parametrize("name", DECODE_PEERS["amd"])
+def test_aiters_decode(stand_ins, name):
+    assert left_out(DECODE_PEERS["amd"][name], DECODE_JOBS) == set()
+
+
+def test_flash_attention_3(stand_ins):
+    absent = left_out(PEERS["nvidia"]["FlashAttention-3, packed"], PREFILL_JOBS + DECODE_JOBS)
+    assert {name for name in absent if "backward" not in name} == {
+        f"{name} forward" for name in ("dropout", "bias", "window-sinks")
+    }
+    assert "dense-4k backward" in absent
+    on_a_cache = DECODE_PEERS["nvidia"]["FlashAttention-3, in place"]
+    assert left_out(on_a_cache, DECODE_JOBS) == {"decode-b1-64k decode"}
+
+
+def test_flash_attention_4(stand_ins):
+    jobs = PREFILL_JOBS + DECODE_JOBS
+    absent = both_passes("dropout", "bias")
+    assert left_out(PEERS["nvidia"]["FlashAttention-4, packed"], jobs) == absent
+    jobs = [job for job in jobs if job[1].padded or job[1].given_as == "pages"]
+    in_place = PEERS["nvidia"]["FlashAttention-4, in place"]
+    assert left_out(in_place, jobs) == absent | both_passes("packed")
+
+
+@pytest.mark.parametrize("timed", [FORWARD, BACKWARD], ids=["forward", "backward"])
+@pytest.mark.parametrize(
+    ("name", "forgotten"),
+    [
+        ("pad-encoder-512", {"padded": False}),
+        ("model-96", {"causal": False}),
+        ("model-dropout", {"dropout": 0.0}),
+        ("model-softcap-256", {"softcap": None}),
+        ("model-window-sinks", {"window_left": None}),
+        ("model-window-sinks", "sinks"),
+        ("model-bias", "bias"),
+    ],
+    ids=str,
+)
+def test_no_wrong_result_is_timed(timed, name, forgotten):
+    def forgetful(inputs):
+        if isinstance(forgotten, str):
+            return ours(replace(inputs, **{forgotten: None}))
+        return ours(replace(inputs, workload=replace(inputs.workload, **forgotten)))
+
+    comparison = Comparison(timed, SHAPES[name], CPU)
+    with pytest.raises(RuntimeError, match="wrong result"):
+        comparison.add("peer", forgetful)
+    assert comparison.time(rounds=1)["rates"] == {}
+
+
+@pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: layer.name)
+def test_useful_work_counts_the_visible_scores(layer):
+    shape = layer.shrunk()
+    inputs = make_inputs(shape, CPU)
+    # With scores of 0, the logsumexp is the logarithm of a row's count of keys.
+    _, logsumexp = dense_attention_reference(
+        torch.zeros_like(inputs.query),
+        inputs.key,
+        inputs.value,
+        inputs.key_lengths,
+        inputs.query_lengths,
+        is_causal=shape.causal,
+        alignment="bottom_right",
+        window_left=shape.window_left,
+    )
+    dims = inputs.key.shape[3] + inputs.value.shape[3]
+    assert inputs.useful_work() == pytest.approx(2 * dims * float(logsumexp.exp().sum()))
+
+
+def made_up_results(name):
+    row = {"name": "shape", "pass": "forward", "unit": "TFLOP/s", "padded": True, "not_run": {}}
+    rates = {OURS: 600, f"{OURS}, paged": 900, "slow": 300, "fast": 800}
+    row |= {"rates": rates, "not_applicable": {}, "workspace_bytes": 2048}
+    heading = {"benchmark": name, "device": "nothing", "versions": {}}
+    return heading | {"contenders": list(rates), "workloads": [row]}
+
+
+def test_reports_name_the_best_peer():
+    assert "| 300 | 800 | fast | 0.75 | 2 |" in report.text(made_up_results("forward"))
+    assert "| shape | 600 | 800 (fast) | 0.75 |" in report.text(made_up_results("layers"))
+
+
+def test_results_go_into_the_page(tmp_path, monkeypatch):
+    page = shutil.copy(ROOT / "docs/performance.md", tmp_path / "page.md")
+    before, names = page.read_text(), ["forward", "backward", "layers", "sweep", "decode"]
+    for name in names:
+        (tmp_path / f"{name}.json").write_text(json.dumps(made_up_results(name)))
+    monkeypatch.setattr(sys, "argv", ["report", str(tmp_path), str(page)])
+    report.main()
+    after = page.read_text()
+    assert after.count("| shape |") == len(names) and (tmp_path / "decode.png").exists()
+    prose = [[line for line in text.splitlines() if line[:1] != "|"] for text in (before, after)]
+    assert (
+        prose[0] == prose[1] and after.partition("## Whole")[2] == before.partition("## Whole")[2]
+    )
