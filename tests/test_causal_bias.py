@@ -7,7 +7,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils._python_dispatch import _disable_current_modes
 
 from support.checks import assert_accurate, assert_same, probe_inputs, random_inputs
-from torch_sdpa_rocm import attention, scaled_dot_product_attention
+from torch_sdpa_rocm import attention, explain, scaled_dot_product_attention
 from torch_sdpa_rocm.reference import dense_attention_reference
 
 ops = torch.ops.sdpa_rocm
@@ -135,6 +135,21 @@ def test_under_torch_func():
     torch.testing.assert_close(
         gradients(causal_lower_right(4, 7)), gradients(values_of(causal_lower_right, 4, 7))
     )
+
+
+def test_explain_takes_one(hip):
+    inputs = random_inputs(queries=20, keys=33)
+    with hip.standing_in():
+        expected = explain(*inputs, is_causal=True, alignment="bottom_right")
+        assert explain(*inputs, bias=causal_lower_right(20, 33)) == expected
+
+
+@torch.inference_mode()
+def test_no_mapped_operator_reads_one():
+    """In inference mode, a view does not know its base."""
+    query, mask = torch.randn(3, 1, 2, 4, 8), causal_lower_right(4, 4)
+    with pytest.raises(RuntimeError, match=REFUSAL):
+        torch.func.vmap(lambda query: ops.attention(query, query, query, bias=mask))(query)
 
 
 @pytest.mark.launches_nothing

@@ -131,9 +131,17 @@ def test_none_for_every_required_tensor(backend, operator):
                 operator(**CALLS[operator]() | {name: None})
 
 
-def test_none_for_the_query_of_a_wrapper_that_draws_a_seed():
-    with pytest.raises(RuntimeError, match="query must be a tensor, got None"):
-        torch_sdpa_rocm.attention(**padded_call() | {"query": None, "dropout_seed": None})
+@pytest.mark.parametrize("name", QKV)
+@pytest.mark.parametrize(
+    ("wrapper", "make"),
+    [(torch_sdpa_rocm.attention, padded_call), (torch_sdpa_rocm.varlen_attention, packed_call)],
+)
+def test_none_in_a_training_step_with_dropout(wrapper, make, name):
+    call = make() | {"dropout_seed": None}
+    for input_name in QKV:
+        call[input_name].requires_grad_()
+    with pytest.raises(RuntimeError, match=f": {name} must be a tensor, got None"):
+        wrapper(**call | {name: None})
 
 
 @pytest.mark.parametrize("is_packed", [False, True])
@@ -179,3 +187,26 @@ def test_a_lazily_negated_view():
     )
     with refusing("key", negated):
         ops.attention(plain, negated, plain)
+
+
+@pytest.mark.parametrize("name", QKV)
+def test_none_beside_meta_tensors(name):
+    call = dict.fromkeys(QKV, torch.empty(1, 1, 4, 8, device="meta"))
+    with pytest.raises(RuntimeError, match=f": {name} must be a tensor, got None"):
+        ops.attention(**call | {name: None})
+
+
+@pytest.mark.parametrize("has_autocast", [False, True])
+def test_under_torch_func(has_autocast):
+    query, key, value = random_inputs(dtype=torch.float32)
+
+    def loss(query, key):
+        return ops.attention(query, key, value)[0].sum()
+
+    with torch.autocast("cpu", enabled=has_autocast):
+        with refusing("key", key):
+            torch.func.grad(lambda query: loss(query, key))(query)
+        with refusing("key", key):
+            torch.func.vmap(loss, (0, None))(query[None], key)
+        with pytest.raises(RuntimeError, match="query must be a tensor, got None"):
+            torch.func.grad(lambda key: loss(None, key))(key)

@@ -11,6 +11,7 @@ import torch
 from ._extension import native
 from .generator.spec import KernelSpec
 from .generator.store import can_be_had
+from .ops import without_causal_bias
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def explain(
     its reason). A call that `attention` would refuse raises the same error.
     """
     backend, kernels, declined, reasons = torch.ops._sdpa_rocm.explain(
-        query, key, value, **arguments
+        query, key, value, **without_causal_bias(query, key, arguments)
     )
     names = [name for kernel in kernels for name in _names_of(json.loads(kernel))]
     return Explanation(backend, names, dict(zip(declined, reasons, strict=True)))

@@ -25,6 +25,9 @@ def _checked(operator: Any, arguments: tuple[Any, ...], **keywords: Any) -> dict
     A single meta tensor routes a call here, and real inputs must not get unwritten results.
     """
     named = by_name(operator, arguments, **keywords)
+    for parameter in operator._schema.arguments:
+        if named[parameter.name] is None and isinstance(parameter.type, torch.TensorType):
+            raise RuntimeError(f"sdpa_rocm: {parameter.name} must be a tensor, got None")
     device, rank = named["query"].device, 3 if "cu_seqlens_q" in named else 4
     for name, tensor in named.items():
         if not isinstance(tensor, Tensor):

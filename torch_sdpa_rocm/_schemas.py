@@ -23,6 +23,14 @@ PAGED = torch.ops.sdpa_rocm.paged_attention.default
 DIFFERENTIABLE = ("query", "key", "value", "bias")  # in the order of `wanted` and the gradients
 
 
+def check_memory(operator: Any, named: dict[str, Any]) -> None:
+    """Refuses None, freed storage and a CausalBias by name, before any view or copy of them."""
+    for parameter in operator._schema.arguments:
+        argument = named[parameter.name]
+        if isinstance(argument, torch.Tensor) or isinstance(parameter.type, torch.TensorType):
+            torch.ops._sdpa_rocm.check_memory(parameter.name, argument)
+
+
 def by_name(operator: Any, arguments: tuple[Any, ...], **keywords: Any) -> dict[str, Any]:
     """All the arguments in order. PyTorch leaves out trailing ones that have their default."""
     defaults = {parameter.name: parameter.default_value for parameter in operator._schema.arguments}

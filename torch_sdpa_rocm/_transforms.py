@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ._extension import native
-from ._schemas import BACKWARD_OF, DIFFERENTIABLE, by_name
+from ._schemas import BACKWARD_OF, DIFFERENTIABLE, by_name, check_memory
 
 Batched = tuple[tuple[Tensor, ...], tuple[int, ...]]
 
@@ -22,6 +22,7 @@ def _vmap(operator: Any, info: Any, in_dims: Sequence[int | None], *arguments: A
     count = info.batch_size
     if count == 0:
         raise RuntimeError("sdpa_rocm: vmap needs a mapped dimension of at least 1, got 0")
+    check_memory(operator, by_name(operator, arguments))
 
     def mapped_first(argument: Any, dim: int | None) -> Any:
         if not isinstance(argument, Tensor):
@@ -101,7 +102,9 @@ def _autocast(named: dict[str, Any]) -> dict[str, Any]:
 
 
 def _under_transform(operator: Any, *arguments: Any) -> Any:
-    return _Attention.apply(operator, *_autocast(by_name(operator, arguments)).values())
+    named = by_name(operator, arguments)
+    check_memory(operator, named)
+    return _Attention.apply(operator, *_autocast(named).values())
 
 
 _library = torch.library.Library("sdpa_rocm", "IMPL")

@@ -8,6 +8,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
+#include "boxed_checks.h"
 #include "choices.h"
 #include "signatures.h"
 #include "training.h"
@@ -118,6 +119,7 @@ void record_gradients(const c10::OperatorHandle& op, c10::DispatchKeySet keys, S
     is_wanted |= wants_gradient(argument.toTensor());
   }
   if (!is_wanted) return redispatch(op, keys, stack);
+  check_memory_of_arguments(op, *stack);  // Autograd would trip over a None first.
 
   // Copies, since the call takes the arguments off the stack.
   const at::Tensor query = arguments[0].toTensor(), key = arguments[1].toTensor(),

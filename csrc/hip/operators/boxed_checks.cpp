@@ -15,6 +15,10 @@ void check_and_redispatch(const c10::OperatorHandle& op, c10::DispatchKeySet key
   op.redispatchBoxed(keys & kLater, stack);
 }
 
+void check_one(std::string_view name, const at::Tensor& tensor) {
+  check_memory(std::string(name).c_str(), tensor);
+}
+
 }  // namespace
 
 void check_memory_of_arguments(const c10::OperatorHandle& op, const torch::jit::Stack& stack) {
@@ -29,6 +33,13 @@ void check_memory_of_arguments(const c10::OperatorHandle& op, const torch::jit::
       check_memory_if_given(name, value.toTensor());
     }
   }
+}
+
+// For the kernels that are written in Python. It takes the tensor as it is, under any transform.
+TORCH_LIBRARY_FRAGMENT(_sdpa_rocm, library) {
+  library.def("check_memory(str name, Tensor tensor) -> ()", TORCH_FN(check_one));
+  library.impl("check_memory", c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
+               TORCH_FN(check_one));
 }
 
 // Its kernel first takes views of the packed results and their gradients.
