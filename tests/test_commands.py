@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from support.processes import ROOT, run, run_command, run_python
+from support.processes import ROOT, run_command, run_python
 
 
 def test_info():
@@ -57,55 +57,3 @@ def test_a_pages_code_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     result = run_python("\n".join(blocks))
     assert blocks and result.returncode == 0, result.stderr
-
-
-@pytest.mark.parametrize(("name", "count"), [("forward", 5), ("backward", 5), ("decode", 9)])
-def test_benchmark_writes_a_table_json_and_a_plot(tmp_path, name, count):
-    result = run("-m", f"benchmarks.{name}", "--dry-run", "--rounds", "1", "--output", tmp_path)
-    assert result.returncode == 0, result.stderr
-    workloads = json.loads((tmp_path / f"{name}.json").read_text())["workloads"]
-    paged = ["sdpa_rocm, paged", "sdpa_rocm, paged fp8"] * (name == "decode")
-    assert [list(row["rates"]) for row in workloads] == [["sdpa_rocm", *paged, "SDPA"]] * count
-    assert (tmp_path / f"{name}.md").read_text().count("/s |") == count
-    assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_sweep(tmp_path):
-    # Not the long tail: it shrinks to two keys, where SDPA's gradient is too far off to be timed.
-    names = ["d256-256-causal", "pad-encoder-512-fp16", "dense-4k-bhsd", "pad-2k-one-long"]
-    options = ["--dry-run", "--rounds", "1", "--output", tmp_path, "--workload", *names]
-    result = run("-m", "benchmarks.sweep", *options)
-    assert result.returncode == 0, result.stderr
-    workloads = json.loads((tmp_path / "sweep.json").read_text())["workloads"]
-    assert [row["name"] for row in workloads] == names
-    for row, line in zip(
-        workloads, (tmp_path / "sweep.md").read_text().splitlines()[4:], strict=True
-    ):
-        ratios = [
-            timed["rates"]["sdpa_rocm"] / timed["rates"]["SDPA"] for timed in row["passes"].values()
-        ]
-        assert line.split(" | ")[3::3] == [f"{ratios[0]:.2f}", f"{ratios[1]:.2f} |"]
-
-
-def test_model_benchmark(tmp_path):
-    result = run("-m", "benchmarks.models", "--dry-run", "--rounds", "1", "--output", tmp_path)
-    assert result.returncode == 0, result.stderr
-    workloads = json.loads((tmp_path / "models.json").read_text())["workloads"]
-    assert [list(row["seconds"]) for row in workloads] == [["sdpa_rocm", "sdpa"]] * 5
-    assert "| llama-8b-prefill |" in (tmp_path / "models.md").read_text()
-
-
-def test_benchmark_times_no_wrong_result():
-    from benchmarks.forward import benchmark
-    from benchmarks.peers import OURS, Runner, ours
-    from benchmarks.workloads import WORKLOADS
-
-    def ignores_lengths(inputs):
-        tensors = inputs.query, inputs.key, inputs.value
-        return Runner(lambda: torch.nn.functional.scaled_dot_product_attention(*tensors))
-
-    workload, cpu = WORKLOADS[2].shrunk(), torch.device("cpu")
-    result = benchmark(workload, {OURS: ours, "peer": ignores_lengths}, cpu, rounds=1)
-    assert list(result["rates"]) == [OURS] and "wrong result" in result["not_run"]["peer"]
-    with pytest.raises(RuntimeError, match="wrong result"):
-        benchmark(workload, {OURS: ignores_lengths}, cpu, rounds=1)

@@ -183,6 +183,16 @@ def test_a_row_that_a_finite_mask_hides_whole(backend, dtype, lowest):
             assert_close(gradient, expected[name])
 
 
+def test_a_finite_mask_is_added_in_fp32_where_the_cpu_sums_in_fp64():
+    query, key, value = random_inputs(dtype=torch.float32)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        output, _ = attention(query, key, value, bias=torch.tensor(-1e9))
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    torch.testing.assert_close(output, value.mean(2, keepdim=True).expand_as(output))
+
+
 def check_huge_scores(rows, dim):
     query, key, value = inputs = random_inputs(queries=rows, dim=dim)
     query.fill_(133120), key.fill_(133120)

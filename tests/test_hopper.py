@@ -9,7 +9,7 @@ from support.checks import check_call, check_gradients, deterministic, random_in
 from support.packing import check_packed
 from torch_sdpa_rocm import attention, explain
 from torch_sdpa_rocm._extension import native
-from torch_sdpa_rocm.generator import compiler, store
+from torch_sdpa_rocm.generator import compiler, installed_triton, store
 from torch_sdpa_rocm.generator.spec import (
     REDO,
     KernelSpec,
@@ -75,7 +75,7 @@ def test_every_barrier_keeps_its_memory_to_the_end(kind, dim):
 
 def test_they_yield_to_the_portable_kernels_on_a_newer_triton(monkeypatch, tmp_path):
     monkeypatch.setenv("SDPA_ROCM_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(compiler, "triton_version", lambda: (3, 10))
+    monkeypatch.setattr(installed_triton, "triton_version", lambda: (3, 10))
     spec = '{"dtype": "bf16", "head_dim": 64, "value_dim": 64, "kind": "backward_hopper"}'
     with pytest.warns(UserWarning, match=r"(?s)Triton 3.6 to 3.9.*portable kernels"):
         assert store.kernel_for_dispatcher("sm_90", spec) is None
@@ -85,7 +85,7 @@ def test_they_yield_to_the_portable_kernels_on_a_newer_triton(monkeypatch, tmp_p
 def test_a_call_without_them_runs_the_portable_kernels(loaded, monkeypatch, tmp_path):
     monkeypatch.setenv("SDPA_ROCM_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("SDPA_ROCM_BUNDLE_DIR", raising=False)
-    monkeypatch.setattr(compiler, "triton_version", lambda: (3, 10))
+    monkeypatch.setattr(installed_triton, "triton_version", lambda: (3, 10))
     with pytest.warns(UserWarning, match="portable kernels"):
         check_gradients(*random_inputs(queries=200))
     assert loaded == {"forward"} | TWO_PASSES

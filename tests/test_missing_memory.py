@@ -68,6 +68,7 @@ def backward_call(call, rows):
         "grad_logsumexp": torch.randn(rows),
         "output": torch.randn_like(call["query"]),
         "logsumexp": torch.randn(rows),
+        "residual": torch.zeros((*rows, call["value"].shape[-1]), dtype=torch.int8),
         "wanted": [True, True, True, False],
     }
 

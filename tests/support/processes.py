@@ -1,6 +1,7 @@
 """Child interpreters that can import the package and the tests' helpers."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -27,6 +28,10 @@ def start(*arguments, root=ROOT, **settings):
 
 def finish(process):
     stdout, stderr = process.communicate()
+    # The suite's filter, which makes this warning an error, does not reach other processes.
+    assert not re.search(
+        r"(Warning|Left out for \w+): sdpa_rocm: this Triton cannot build", stderr
+    ), stderr
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
 

@@ -1,6 +1,7 @@
 """Show the versions, GPUs and settings, and whether each GPU can be served."""
 
 import argparse
+import glob
 import os
 import platform
 from collections import Counter
@@ -77,13 +78,14 @@ def _hip_libraries() -> list[str]:
 
 def _bundle(directory: Path, problems: list[str]) -> dict[str, Any]:
     kernels: Counter[str] = Counter()
-    paths = sorted(directory.glob("*/*.kernel"))
+    # Path.glob raises for a folder that cannot be entered.
+    paths = sorted(directory / name for name in glob.glob("*/*.kernel", root_dir=directory))
     if not paths:
         problems.append(f"SDPA_ROCM_BUNDLE_DIR={directory} holds no kernels")
     for path in paths:
         try:
             kernels[read_kernel(path).architecture] += 1
-        except UnusableKernelFile as problem:
+        except (UnusableKernelFile, OSError) as problem:
             problems.append(str(problem))
     return {"directory": str(directory), "kernels": dict(kernels)}
 

@@ -3,10 +3,8 @@
 import contextlib
 import math
 import re
-import threading
 import uuid
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, get_type_hints
 
 import triton
@@ -25,6 +23,7 @@ from ..kernels.decode import decode_join, decode_segment
 from ..kernels.forward import attention_forward
 from ..kernels.ordering import open_queue, order_by_length
 from . import llvm_hints
+from .installed_triton import compiler_identity
 from .kernel import Kernel, source_digest
 from .spec import ELEMENT_BYTES, FP8_DTYPES, PAGE_RUN, TUNED_KINDS, KernelSpec
 from .targets import Target
@@ -58,9 +57,6 @@ SOURCES = {
 VECTOR_BYTES = 16
 NVIDIA_REGISTERS_PER_LANE = 512
 
-# Triton's kernel objects and settings are shared, and not safe to use from two threads.
-_compiling = threading.Lock()
-
 
 class _UncachedSource(ASTSource):
     """Never found in Triton's own cache, which would hand back a truncated file unchecked."""
@@ -92,21 +88,6 @@ def source_of(spec: KernelSpec) -> Any:
 
 def triton_version() -> tuple[int, ...]:
     return tuple(int(part) for part in re.findall(r"\d+", triton.__version__)[:2])
-
-
-def why_not_buildable(spec: KernelSpec) -> str | None:
-    """Only a tuned kernel has such a reason."""
-    oldest, newest = TUNED_KINDS.get(spec.kind, (triton_version(),) * 2)
-    if oldest <= triton_version() <= newest:
-        return None
-    releases = " to ".join(".".join(map(str, version)) for version in (oldest, newest))
-    return f"{spec.name} builds on Triton {releases}, found {triton.__version__}"
-
-
-def compiler_identity() -> str:
-    """Vendors' builds of one version differ, so the size of the native library goes in too."""
-    library_bytes = Path(triton._C.libtriton.__file__).stat().st_size
-    return f"triton-{triton.__version__}-{library_bytes}"
 
 
 def _row_alignment(dtype: str, width: int) -> int:
@@ -251,7 +232,7 @@ def run_triton(spec: KernelSpec, target: Target, tiles: Tiles) -> CompiledKernel
         if tiles.waves_per_simd > 2:  # A lane cannot have over 255 anyway.
             options["maxnreg"] = NVIDIA_REGISTERS_PER_LANE // tiles.waves_per_simd // 8 * 8
     hints = llvm_hints.applied if spec.kind == "forward_pingpong" else contextlib.nullcontext
-    with _compiling, hints():
+    with hints():
         source = (_UncachedGluonSource if spec.kind in TUNED_KINDS else _UncachedSource)(
             source_of(spec),
             signature(spec),
@@ -289,9 +270,8 @@ def code_object(compiled: CompiledKernel) -> bytes:
     spaced = with_wmma_spacing(assembly)
     if spaced == assembly:
         return bytes(compiled.kernel)
-    with _compiling:
-        backend = make_backend(compiled.metadata.target)
-        return bytes(backend.make_hsaco(spaced, {}, compiled.metadata))
+    backend = make_backend(compiled.metadata.target)
+    return bytes(backend.make_hsaco(spaced, {}, compiled.metadata))
 
 
 def to_kernel(compiled: CompiledKernel, spec: KernelSpec, target: Target, tiles: Tiles) -> Kernel:

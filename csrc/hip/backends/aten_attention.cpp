@@ -38,11 +38,13 @@ struct Softmax {
 };
 
 // Works in the memory of `scores`.
-Softmax masked_softmax(const Block& block, const at::Tensor& scores) {
+Softmax masked_softmax(const Problem& problem, const Block& block, const at::Tensor& scores) {
   if (block.bias.defined() && block.bias.scalar_type() == at::kBool) {
     scores.masked_fill_(block.bias.logical_not(), kMinusInfinity);
   } else if (block.bias.defined()) {
-    scores.add_(block.bias);
+    // In fp32 even where the sums are wider: there a bias of -1e9 absorbs the scores.
+    const bool is_double = problem.query.scalar_type() == at::kDouble;
+    scores.copy_(scores.to(is_double ? at::kDouble : at::kFloat).add_(block.bias));
   }
   if (block.hidden.defined()) scores.masked_fill_(block.hidden, kMinusInfinity);
   const at::Tensor row_max = scores.amax(-1, /*keepdim=*/true);
@@ -105,7 +107,7 @@ at::ScalarType accumulation_type(const Problem& problem) {
 
 Results attend_densely(const Problem& problem, const Block& block) {
   const auto [weights, row_max, row_sum, sees_nothing] =
-      masked_softmax(block, capped_scores(problem, block));
+      masked_softmax(problem, block, capped_scores(problem, block));
   const at::Tensor total =
       grouped_product(problem, through_dropout(problem, block, weights), block.value);
   return {total.div_(row_sum).masked_fill_(sees_nothing, 0),
@@ -117,7 +119,7 @@ Gradients differentiate_densely(const Problem& problem, const Block& block, cons
   const at::Tensor scores = capped_scores(problem, block);
   const at::Tensor cap_slope =
       problem.softcap ? scores.div(*problem.softcap).square_().neg_().add_(1) : at::Tensor();
-  const Softmax softmax = masked_softmax(block, scores);
+  const Softmax softmax = masked_softmax(problem, block, scores);
   // A zero weight does not stop a NaN, so rows without keys are cleared wherever they enter.
   const auto cleared = [&](const at::Tensor& rows) {
     return rows.masked_fill(softmax.sees_nothing, 0);

@@ -31,15 +31,16 @@ void register_forward(torch::Library& library) {
                      {"attention", "attention.out", "varlen_attention", "paged_attention"});
 }
 
-void register_backward(torch::Library& library) {
-  register_resolving(library, {"attention_backward", "varlen_attention_backward"});
+void register_training(torch::Library& library) {
+  register_resolving(library, {"attention_forward", "varlen_attention_forward",
+                               "attention_backward", "varlen_attention_backward"});
 }
 
 }  // namespace
 
 TORCH_LIBRARY_IMPL(sdpa_rocm, Negative, library) { register_forward(library); }
 TORCH_LIBRARY_IMPL(sdpa_rocm, Conjugate, library) { register_forward(library); }
-TORCH_LIBRARY_IMPL(_sdpa_rocm, Negative, library) { register_backward(library); }
-TORCH_LIBRARY_IMPL(_sdpa_rocm, Conjugate, library) { register_backward(library); }
+TORCH_LIBRARY_IMPL(_sdpa_rocm, Negative, library) { register_training(library); }
+TORCH_LIBRARY_IMPL(_sdpa_rocm, Conjugate, library) { register_training(library); }
 
 }  // namespace sdpa_rocm

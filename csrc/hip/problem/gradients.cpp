@@ -11,6 +11,7 @@ namespace sdpa_rocm {
 Backward checked_backward(const Problem& problem, const Results& saved, const Results& grads) {
   check_memory("output", saved.output);
   check_memory("logsumexp", saved.logsumexp);
+  check_memory_if_given("residual", saved.residual);
   check_memory_if_given("grad_output", grads.output);
   check_memory_if_given("grad_logsumexp", grads.logsumexp);
   const int64_t shape[] = {problem.batch, problem.heads, problem.queries, problem.value_dim};
@@ -25,6 +26,7 @@ Backward checked_backward(const Problem& problem, const Results& saved, const Re
   };
   check("output", saved.output, 4, problem.query.scalar_type());
   check("logsumexp", saved.logsumexp, 3, at::kFloat);
+  check("residual", saved.residual, 4, at::kChar);
   check("grad_output", grads.output, 4, problem.query.scalar_type());
   check("grad_logsumexp", grads.logsumexp, 3, at::kFloat);
   return {
