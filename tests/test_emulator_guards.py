@@ -120,6 +120,57 @@ def test_rewriting_the_old_value_races_with_writing_a_new_one():
         run_assembly("gfx942", body, waves=2, wave_order="to_barrier")
 
 
+@every_chip
+def test_at_a_steady_pace_only_a_much_later_write_needs_no_barrier(chip):
+    def run(**gaps):
+        return run_assembly(chip, exchange(chip, **gaps), waves=2, wave_order="paced").tolist()
+
+    def pause(instructions):
+        return "s_nop 0\n" * instructions
+
+    lanes, barrier = LANES[chip], BARRIER[chip]
+    assert run(first=barrier, second=pause(255)) == [thread ^ lanes for thread in range(2 * lanes)]
+    with faults("a race: it writes LDS address .*, which wave 1 used"):
+        run(first=barrier, second=pause(254))
+    with faults("a race: it reads LDS address .*, which wave 1 wrote"):
+        run(first=pause(300), second=barrier)
+
+
+# Each wave copies the input to its own part of LDS.
+COPY_INTO_LDS = """
+    v_readfirstlane_b32 s8, v1
+    s_mov_b32 m0, s8
+    s_mov_b64 s[8:9], s[6:7]
+    s_mov_b32 s10, 512
+    s_mov_b32 s11, 0x20000
+    buffer_load_dword v1, s[8:11], 0 offen lds
+"""
+
+
+def test_at_a_steady_pace_a_copy_may_follow_a_read():
+    body = exchange("gfx950", first="s_barrier").replace("ds_write_b32 v1, v3", COPY_INTO_LDS)
+    options = {"waves": 2, "data": torch.full([128], -1, dtype=torch.int32)}
+    run_assembly("gfx950", body, wave_order="paced", **options)
+    with faults("a race"):
+        run_assembly("gfx950", body, wave_order="to_barrier", **options)
+
+
+@pytest.mark.parametrize("wave_order", ["paced", "to_barrier"])
+@pytest.mark.parametrize(
+    ("load", "use", "complaint"),
+    [
+        ("ds_read_b32 v2, v1", "v_mov_b32 v3, v2", "reads the destination of `ds_read_b32"),
+        (COPY_INTO_LDS, "ds_read_b32 v2, v1", "reads LDS address 0 before the copy there"),
+        (COPY_INTO_LDS, "ds_write_b32 v1, v1", "writes LDS address 4 before the copy there"),
+    ],
+    ids=["register", "read_of_a_copy", "write_over_a_copy"],
+)
+def test_no_pause_stands_for_a_wait(load, use, complaint, wave_order):
+    run_assembly("gfx950", f"{load}\n s_waitcnt 0\n {use}", wave_order=wave_order)
+    with faults(complaint):
+        run_assembly("gfx950", "\n".join([load, *["s_nop 0"] * 300, use]), wave_order=wave_order)
+
+
 def test_a_signal_alone_orders_nothing():
     body = exchange("gfx1250", first="s_barrier_signal -1", second="s_barrier_wait -1")
     with faults("a race"):

@@ -110,3 +110,5 @@ def test_they_rely_on_waves_keeping_pace(source, product):
     inputs = random_inputs(queries=512, dim=128)
     with pytest.raises(RuntimeError, match="a race"):
         run_aiter(source, product, *inputs, causal=True, wave_order="to_barrier")
+    results = run_aiter(source, product, *inputs, causal=True, wave_order="paced")
+    assert_accurate(results, *inputs, is_causal=True)

@@ -16,11 +16,11 @@ namespace {
 
 }  // namespace
 
-Lds::Lds(uint32_t bytes, int waves, bool finds_races)
-    : data_(bytes),
-      writes_(bytes),
-      read_stamps_(finds_races ? waves : 0, std::vector<uint32_t>(finds_races ? bytes : 0)),
-      copies_(finds_races ? bytes : 0) {}
+Lds::Lds(uint32_t bytes, int waves, Races races)
+    : data_(bytes), writes_(bytes), copies_(races == Races::Ignored ? 0 : bytes) {
+  if (races != Races::Ignored) read_stamps_.assign(waves, std::vector<uint32_t>(bytes));
+  if (races == Races::AtPace) turns_ = read_stamps_;
+}
 
 void Lds::reset(uint32_t poison) {
   for (size_t i = 0; i < data_.size(); ++i) data_[i] = poison >> 8 * (i % 4);
@@ -37,6 +37,14 @@ void Lds::check_bounds(uint32_t address, int bytes, const char* verb) const {
 uint32_t Lds::stamp(const Clock& clock) {
   latest_ = std::max(latest_, origin_ + clock.signals);
   return origin_ + clock.signals;
+}
+
+void Lds::note_turn(int wave, uint32_t address, int bytes) {
+  if (!turns_.empty()) std::fill_n(&turns_[wave][address], bytes, turn);
+}
+
+bool Lds::has_moved_on(int wave, uint32_t address) const {
+  return !turns_.empty() && turn - turns_[wave][address] >= (is_copying ? 1 : kMostDrift);
 }
 
 bool Lds::read(uint32_t address, void* destination, int bytes, const Clock& clock) {
@@ -64,6 +72,7 @@ bool Lds::read(uint32_t address, void* destination, int bytes, const Clock& cloc
       race("reads", last - writes_.data(), std::countr_zero(last->waves), "wrote");
     }
     std::fill_n(&read_stamps_[clock.wave][address], bytes, stamp(clock));
+    note_turn(clock.wave, address, bytes);
   }
   return oldest == origin_;
 }
@@ -75,6 +84,7 @@ void Lds::write(uint32_t address, const void* source, int bytes, const Clock& cl
   const uint32_t unordered = origin_ + clock.waits;
   const uint32_t self = 1u << clock.wave;
   const uint32_t now = stamp(clock);
+  note_turn(clock.wave, address, bytes);
   for (uint32_t at = address; at < address + bytes; ++at) {
     const uint8_t value = static_cast<const uint8_t*>(source)[at - address];
     Writes& last = writes_[at];
@@ -85,10 +95,16 @@ void Lds::write(uint32_t address, const void* source, int bytes, const Clock& cl
       if (!read_stamps_.empty()) read_stamps_[clock.wave][at] = now;
       continue;
     }
+    // Only one wave's copies land in order.
+    if (!copies_.empty() && copies_[at] > 0 && !(is_copying && last.waves & self)) {
+      fail("it writes LDS address ", at, " before the copy there has been waited for");
+    }
     for (int other = 0; other < std::ssize(read_stamps_); ++other) {
       if (other == clock.wave) continue;
-      if (last.stamp >= unordered && last.waves >> other & 1) race("writes", at, other, "wrote");
-      if (read_stamps_[other][at] >= unordered) race("writes", at, other, "used");
+      const bool wrote = last.stamp >= unordered && last.waves >> other & 1;
+      if ((wrote || read_stamps_[other][at] >= unordered) && !has_moved_on(other, at)) {
+        race("writes", at, other, wrote ? "wrote" : "used");
+      }
     }
     data_[at] = value;
     last = {now, self};
@@ -109,6 +125,7 @@ void Lds::end_copy(std::span<const Touch> places, const Clock& clock) {
     if (is_masked_lds_address(address)) continue;
     for (uint8_t& copies : std::span(&copies_[address], bytes)) --copies;
     std::fill_n(&writes_[address], bytes, landed);
+    note_turn(clock.wave, address, bytes);
   }
 }
 

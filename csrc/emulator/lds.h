@@ -21,9 +21,20 @@ struct Clock {
 // which an instruction may add its offset. Other misses are faults here.
 inline bool is_masked_lds_address(uint32_t address) { return address - 0x7fffffffu < 1u << 17; }
 
+// Which accesses with no barrier between them are faults.
+enum class Races {
+  Ignored,
+  // Hand-written kernels reuse LDS once every wave must have moved on. So a write may follow
+  // another wave's access by kMostDrift turns, and a copy, which first goes to memory, by one.
+  AtPace,
+  All,
+};
+
+inline constexpr uint32_t kMostDrift = 256;
+
 class Lds {
  public:
-  Lds(uint32_t bytes, int waves, bool finds_races);
+  Lds(uint32_t bytes, int waves, Races races);
 
   // Starts another workgroup.
   void reset(uint32_t poison);
@@ -37,6 +48,8 @@ class Lds {
   void end_copy(std::span<const Touch> places, const Clock& clock);
 
   std::vector<Touch>* log = nullptr;
+  uint32_t turn = 0;        // In each, every wave that can runs one instruction.
+  bool is_copying = false;  // The instruction writes LDS from global memory.
 
   uint64_t size() const { return data_.size(); }
   uint64_t changes() const { return changes_; }
@@ -51,10 +64,13 @@ class Lds {
 
   void check_bounds(uint32_t address, int bytes, const char* verb) const;
   uint32_t stamp(const Clock& clock);
+  void note_turn(int wave, uint32_t address, int bytes);
+  bool has_moved_on(int wave, uint32_t address) const;
 
   std::vector<uint8_t> data_;
   std::vector<Writes> writes_;
   std::vector<std::vector<uint32_t>> read_stamps_;  // per wave; empty if races are not looked for
+  std::vector<std::vector<uint32_t>> turns_;        // per wave, of its last access; only for AtPace
   std::vector<uint8_t> copies_;  // per byte, those on their way; empty if races are not looked for
   uint32_t origin_ = 0;
   uint32_t latest_ = 0;

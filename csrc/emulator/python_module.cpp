@@ -70,10 +70,12 @@ PYBIND11_MODULE(_emulator, module) {
       .def_readonly("timing", &LaunchRecord::timing)
       .def_readonly("instructions", &LaunchRecord::instructions)
       .def_readonly("matrix_instructions", &LaunchRecord::matrix_instructions);
+  py::enum_<WaveOrder>(module, "WaveOrder", py::module_local())
+      .value("lockstep", WaveOrder::Lockstep)
+      .value("paced", WaveOrder::Paced)
+      .value("to_barrier", WaveOrder::ToBarrier);
   py::class_<Stream, std::unique_ptr<Stream, py::nodelete>>(module, "Stream", py::module_local())
-      .def(py::init([](bool in_lockstep) {
-        return new Stream{in_lockstep ? WaveOrder::Lockstep : WaveOrder::ToBarrier};
-      }))
+      .def(py::init([](WaveOrder order) { return new Stream{order}; }))
       .def_readwrite("is_timed", &Stream::is_timed)
       .def_property_readonly("handle",
                              [](Stream& stream) { return reinterpret_cast<uintptr_t>(&stream); })

@@ -6,6 +6,11 @@ namespace {
 constexpr uint64_t kFirstWatchedLap = 1 << 10;
 constexpr uint64_t kInstructionsPerInterruptCheck = 1 << 18;
 
+Races races_in(WaveOrder order) {
+  if (order == WaveOrder::Lockstep) return Races::Ignored;
+  return order == WaveOrder::Paced ? Races::AtPace : Races::All;
+}
+
 }  // namespace
 
 Workgroup::Workgroup(const Program& program, const Dispatch& dispatch, GlobalMemory& global,
@@ -14,10 +19,10 @@ Workgroup::Workgroup(const Program& program, const Dispatch& dispatch, GlobalMem
       arguments_(arguments),
       shared_{program, global,
               Lds(program.kernel.descriptor.lds_bytes + dispatch.dynamic_lds_bytes,
-                  program.waves_in(dispatch.threads()), dispatch.order == WaveOrder::ToBarrier)} {
+                  program.waves_in(dispatch.threads()), races_in(dispatch.order))} {
   for (int id = 0; id < program.waves_in(dispatch.threads()); ++id)
     waves_.emplace_back(shared_, id);
-  if (dispatch.order == WaveOrder::ToBarrier) unfinished_.resize(waves_.size());
+  if (dispatch.order != WaveOrder::Lockstep) unfinished_.resize(waves_.size());
   if (dispatch.is_timed) global.log = &in_memory_;
 }
 
@@ -77,11 +82,12 @@ void Workgroup::run(const Extent& index, uint32_t poison) {
   }
   for (bool moved = true; moved;) {
     moved = false;
+    ++shared_.lds.turn;
     for (Wave& wave : waves_) {
       while (can_run(wave)) {
         advance(wave);
         moved = true;
-        if (dispatch_.order == WaveOrder::Lockstep) break;
+        if (dispatch_.order != WaveOrder::ToBarrier) break;
       }
     }
   }
@@ -122,6 +128,7 @@ void Workgroup::step(Wave& wave) {
   Unfinished* unfinished = unfinished_.empty() ? nullptr : &unfinished_[wave.clock.wave];
   const bool is_logged = dispatch_.is_timed || (unfinished && instruction.counters.copies_into_lds);
   shared_.lds.log = is_logged ? &in_lds_ : nullptr;
+  shared_.lds.is_copying = instruction.counters.copies_into_lds;
   in_lds_.clear();
   in_memory_.clear();
 

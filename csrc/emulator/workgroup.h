@@ -13,6 +13,7 @@ using Extent = std::array<uint32_t, 3>;
 
 enum class WaveOrder {
   Lockstep,   // one instruction each
+  Paced,      // likewise; missing waits are faults, and so are races that a steady pace leaves open
   ToBarrier,  // each on to its next barrier; races in LDS and missing waits are faults
 };
 

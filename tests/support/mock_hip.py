@@ -234,7 +234,7 @@ class MockHip:
         self.launches.append(Launch(kernel.name, self.current_device, x * y * z, values))
         if count := min(x, self.most_workgroups):
             chip = kernel.architecture
-            stream = ctypes.c_void_p(_emulator.Stream(True).handle)
+            stream = ctypes.c_void_p(_emulator.Stream(_emulator.WaveOrder.lockstep).handle)
             forms = ctypes.c_void_p(parameters), ctypes.c_void_p(extra)
             with raw_launch.loaded(chip, kernel.code, kernel.symbol) as function:
                 shape = count, y, z, threads, 1, 1, shared_bytes

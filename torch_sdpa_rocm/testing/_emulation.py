@@ -7,12 +7,13 @@ from .._extension import native
 from . import _emulator
 from ._disassembler import find_disassembler
 
+# The two extremes, in which our own kernels are tried. "paced" lies between them.
 WAVE_ORDERS = ("lockstep", "to_barrier")
 
 
 class Emulation:
     def __init__(self, wave_order: str) -> None:
-        self._stream = _emulator.Stream(wave_order == "lockstep")
+        self._stream = _emulator.Stream(getattr(_emulator.WaveOrder, wave_order))
 
     @property
     def launches(self) -> list[str]:
@@ -30,7 +31,8 @@ def emulate(arch: str, *, wave_order: str = "lockstep") -> Iterator[Emulation]:
     Args:
         arch: "gfx942", "gfx950" or "gfx1250".
         wave_order: "lockstep" gives each wave one instruction in turn. "to_barrier" runs each on
-            to its next barrier, and also raises on a race in LDS.
+            to its next barrier, and also raises on a race in LDS or a missing wait. "paced" is
+            lockstep with those checks, for kernels that count on waves keeping pace.
 
     Yields:
         An object whose `launches` lists the kernels executed.
@@ -39,9 +41,9 @@ def emulate(arch: str, *, wave_order: str = "lockstep") -> Iterator[Emulation]:
         raise ValueError(
             f"sdpa_rocm: arch must be one of {', '.join(_emulator.DEVICES)}, got {arch!r}"
         )
-    if wave_order not in WAVE_ORDERS:
+    if wave_order not in (orders := _emulator.WaveOrder.__members__):
         raise ValueError(
-            f"sdpa_rocm: wave_order must be {' or '.join(WAVE_ORDERS)}, got {wave_order!r}"
+            f"sdpa_rocm: wave_order must be one of {', '.join(orders)}, got {wave_order!r}"
         )
     find_disassembler()
 

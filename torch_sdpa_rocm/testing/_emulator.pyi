@@ -1,3 +1,4 @@
+import enum
 from typing import Any
 
 DEVICES: list[str]
@@ -24,9 +25,14 @@ class LaunchRecord:
     @property
     def matrix_instructions(self) -> int: ...
 
+class WaveOrder(enum.Enum):
+    lockstep = 0
+    paced = 1
+    to_barrier = 2
+
 class Stream:
     is_timed: bool
-    def __init__(self, in_lockstep: bool, /) -> None: ...
+    def __init__(self, order: WaveOrder, /) -> None: ...
     @property
     def handle(self) -> int: ...
     @property
