@@ -73,7 +73,7 @@ def pytest_configure(config):
         os.environ.pop(name, None)
     # Tests choose AITER's files themselves, whatever is installed.
     os.environ["TESTED_AITER_DIR"] = aiter.CHOSEN_DIRECTORY
-    os.environ["AITER_ASM_DIR"] = "no-aiter"
+    os.environ["AITER_ASM_DIR"] = "/"  # It exists, and holds none.
 
 
 def pytest_generate_tests(metafunc):

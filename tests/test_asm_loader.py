@@ -1,5 +1,8 @@
 """Finding, checking and loading AITER's files."""
 
+import argparse
+import contextlib
+import ctypes
 import re
 import subprocess
 import sys
@@ -14,8 +17,9 @@ from support.mock_hip import device_of
 from support.native import SOURCES, compile_cpp
 from support.processes import ROOT, run_command, run_python
 from torch_sdpa_rocm import attention, explain, use_backend
+from torch_sdpa_rocm._commands import info, qualify
 from torch_sdpa_rocm._extension import native
-from torch_sdpa_rocm.asm.files import examine, known_files
+from torch_sdpa_rocm.asm.files import examine, faulty_files, known_files
 from torch_sdpa_rocm.testing import emulate
 
 PLAIN = "fwd_hd128_bf16.co"
@@ -28,7 +32,7 @@ def eligible():
 @pytest.mark.parametrize("suffix", ["", "/", "/gfx950", "/gfx950/", "/gfx942/"])
 def test_both_spellings_of_the_setting(monkeypatch, suffix):
     with emulate("gfx950"):
-        assert "there is no no-aiter/gfx950/" in explain(*eligible()).declined["asm"]
+        assert "there is no /gfx950/" in explain(*eligible()).declined["asm"]
         monkeypatch.setenv("AITER_ASM_DIR", f"{wheel_directory()}{suffix}")
         assert explain(*eligible()).kernels[0] == "aiter::fmha_fwd_hd128_bf16"
 
@@ -52,23 +56,85 @@ def test_an_installed_aiter_is_found_and_not_imported(tmp_path, where):
     assert (result.stdout, result.stderr) == ("aiter::fmha_fwd_hd128_bf16\n", "")
 
 
+@contextlib.contextmanager
+def bound_by_permissions():
+    """Root enters any folder by two capabilities, which this thread does without for a while."""
+    libc, header, held = (
+        ctypes.CDLL(None),
+        (ctypes.c_uint32 * 2)(0x20080522),
+        (ctypes.c_uint32 * 6)(),
+    )
+    assert libc.capget(header, held) == 0
+    assert libc.capset(header, (ctypes.c_uint32 * 6)(held[0] & ~0b110, *held[1:])) == 0
+    try:
+        yield
+    finally:
+        assert libc.capset(header, held) == 0
+
+
+@pytest.mark.parametrize("setting", ["AITER_ASM_DIR", "AITER_META_DIR"])
+@pytest.mark.parametrize(
+    ("name", "why"),
+    [
+        ("absent", "No such file"),
+        ("file", "Not a directory"),
+        ("closed", "Permission denied"),
+        ("closed/gfx950", "Permission denied"),
+    ],
+)
+def test_a_setting_that_leads_nowhere(tmp_path, monkeypatch, setting, name, why):
+    (tmp_path / "file").touch()
+    (tmp_path / "closed").mkdir(mode=0)
+    monkeypatch.delenv("AITER_ASM_DIR")
+    monkeypatch.setitem(sys.modules, "aiter", None)
+    monkeypatch.setenv(setting, str(tmp_path / name))
+    native.clear_plans()
+    complaint = f"{setting} leads to {re.escape(str(tmp_path / name))}.*{why}"
+    inputs = eligible()
+    with bound_by_permissions():
+        with emulate("gfx950"), pytest.warns(UserWarning, match=complaint):
+            assert_accurate(attention(*inputs), *inputs)
+        report = info.run(argparse.Namespace())
+        with pytest.raises(RuntimeError, match=complaint):
+            qualify.run(argparse.Namespace(emulate=["gfx950"], all=False))
+    assert not report["ok"] and re.search(complaint, info.describe(report))
+
+
+@pytest.mark.parametrize("closed", ["aiter_meta", "aiter_meta/hsa", "aiter_meta/hsa/gfx950"])
+def test_an_installed_aiter_that_cannot_be_entered(tmp_path, monkeypatch, closed):
+    (tmp_path / "aiter").mkdir()
+    (tmp_path / "aiter/__init__.py").touch()
+    (tmp_path / closed).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / closed).mkdir(mode=0)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delenv("AITER_ASM_DIR")
+    with bound_by_permissions():
+        files = [examine(kernel) for kernel in native.asm_catalog()]
+    assert {file.state for file in files} <= {"missing", "damaged"}
+
+
 def test_info_says_how_to_get_aiter_and_what_it_found(tmp_path):
     assert "not found. For AMD's ASM kernels, install" in run_command("info").stdout
     (copy_of_the_wheel(tmp_path) / PLAIN).write_bytes(b"")
     shown = run_command("info", AITER_ASM_DIR=tmp_path).stdout
-    assert "7 (amd-aiter 0.1.7.post2.dev18) forward, none backward" in shown
+    assert "3 (amd-aiter 0.1.7.post2.dev18) forward, none backward" in shown
     assert "it is empty" in shown
     whole = run_command("info", AITER_ASM_DIR=wheel_directory())
     assert "forward, 12 (amd-aiter 0.1.7.post2.dev18) backward" in whole.stdout
     assert whole.returncode == 0 and whole.stdout.count("of an older release") == 1
+    assert whole.stdout.count("is faulty") == 4
 
 
-def test_the_table_holds_exactly_the_files_of_its_releases(monkeypatch):
-    for source, release in (("wheel", "amd-aiter"), ("checkout", "ROCm/aiter")):
-        monkeypatch.setenv("AITER_ASM_DIR", str(chip_directory(source, "gfx950")))
-        files = [examine(kernel) for kernel in native.asm_catalog()]
-        listed = {digest for digest, row in known_files().items() if release in row["release"]}
-        assert {file.sha256 for file in files if file.code} == listed
+@pytest.mark.parametrize("source", ["wheel", "checkout"])
+def test_the_tables_hold_every_file_of_a_release(monkeypatch, source):
+    monkeypatch.setenv("AITER_ASM_DIR", str(chip_directory(source, "gfx950")))
+    found = {file.sha256 for file in map(examine, native.asm_catalog()) if file.code}
+    rows = known_files() | faulty_files()
+    assert len(rows) == len(known_files()) + len(faulty_files())
+    of_the_wheel = {digest for digest, row in rows.items() if "amd-aiter" in row["release"]}
+    assert (
+        found == of_the_wheel if source == "wheel" else found and found <= set(rows) - of_the_wheel
+    )
 
 
 DAMAGE = {

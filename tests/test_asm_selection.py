@@ -12,6 +12,7 @@ from support.checks import check_call, check_gradients, random_inputs, with_tens
 from support.mock_hip import device_of
 from torch_sdpa_rocm import explain, use_backend
 from torch_sdpa_rocm._extension import native
+from torch_sdpa_rocm.asm.files import AsmFile
 from torch_sdpa_rocm.testing import emulate
 
 
@@ -114,6 +115,24 @@ def test_asm_is_chosen_unasked(chip, options):
         explanation = explain(*inputs, **with_tensors(options))
     assert explanation.backend == "asm" and emulation.launches == explanation.kernels * 2
     assert explanation.declined["generated"] == "the ASM kernels are expected to be faster"
+
+
+def test_what_the_tagged_files_for_gfx1250_would_get_wrong_is_declined(hip):
+    def as_tagged(kernel):
+        quirks = frozenset(["near_keys", *["whole_key_tiles"] * (not kernel.is_causal)])
+        return AsmFile(kernel, "trusted", "", quirks=quirks)
+
+    def declined(inputs, **options):
+        with emulate("gfx1250"):
+            return explain(*inputs, **options).declined.get("asm")
+
+    native.set_asm_source(as_tagged)
+    assert declined(shaped(keys=512)) is None and declined(shaped(), is_causal=True) is None
+    assert "multiple of 256" in declined(shaped())
+    assert "multiple of 256" in declined(shaped(keys=200), is_causal=True, alignment="top_left")
+    query, key, _ = shaped(1, 1, keys=1280)
+    far = torch.empty_strided(key.shape, (0, 0, 2**20, 1), dtype=key.dtype)
+    assert "2 GiB" in declined([query, far, key]) and "2 GiB" in declined([query, key, far])
 
 
 class WentGenerated(Exception):

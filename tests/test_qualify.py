@@ -1,5 +1,6 @@
 """`qualify`, on files that the table does not know."""
 
+import argparse
 import dataclasses
 import json
 import re
@@ -14,6 +15,7 @@ from support.processes import run_command
 from torch_sdpa_rocm import explain
 from torch_sdpa_rocm._commands import qualify
 from torch_sdpa_rocm._extension import native
+from torch_sdpa_rocm.asm import trials
 from torch_sdpa_rocm.asm.files import computes, examine
 from torch_sdpa_rocm.asm.verdicts import Verdict, write_verdict
 from torch_sdpa_rocm.generator.store import cache_directory
@@ -21,6 +23,8 @@ from torch_sdpa_rocm.testing import emulate
 from torch_sdpa_rocm.testing._disassembler import disassemble
 
 DENSE, GROUPED = "fwd_hd128_bf16.co", "fwd_hd128_bf16_group.co"
+RACY = "fwd_hd192_hd128_bf16.co"
+GPU = qualify.Place("cuda:0", "a GPU")
 
 
 @pytest.fixture
@@ -63,6 +67,35 @@ def run_qualify(*options):
 
 def state_of(name):
     return examine(next(k for k in native.asm_catalog() if k.file == f"fmha_v3_fwd/{name}"))
+
+
+def disguise(path):
+    """Gives the file a hash that no list has."""
+    path.write_bytes(path.read_bytes() + b"\0")
+
+
+def store_verdict(name, kind, failure=None):
+    """As the first release wrote them."""
+    file = state_of(name)
+    record = {
+        "format": 1,
+        "sha256": file.sha256,
+        "computes": f"gfx950 d{file.kernel.head_dim}/128 plain dense",
+        "on_gpu": kind == "gpu",
+        "where": "a GPU" if kind == "gpu" else "emulated gfx950",
+        "date": "2026-12-25",
+        "failure": failure,
+    }
+    path = cache_directory() / f"verdicts/{file.sha256}.{kind}.json"
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(record))
+    return path
+
+
+def chosen_backend(dim=128):
+    native.clear_plans()
+    with emulate("gfx950"):
+        return explain(*random_inputs(queries=200, dim=dim, value_dim=128)).backend
 
 
 def test_sound_files_are_used_once_qualified(folder, tmp_path):
@@ -146,9 +179,9 @@ def test_a_death_or_hang_counts_only_while_the_file_runs(
     child = tmp_path / "python"
     child.write_text(f"""#!/bin/sh\necho '{{"running": {running}}}'\n{script}""")
     child.chmod(0o755)
-    monkeypatch.setattr(qualify.sys, "executable", str(child))
-    monkeypatch.setattr(qualify, "SECONDS_PER_FILE", 2)
-    trial, details = qualify._qualify(0, state_of(DENSE), qualify.Place("cuda:0", "a GPU"))
+    monkeypatch.setattr(trials.sys, "executable", str(child))
+    monkeypatch.setattr(trials, "SECONDS_PER_FILE", 2)
+    trial, details = qualify._qualify(state_of(DENSE), GPU)
     expected = ("undecided", "trusted") if running == "null" else ("failed", "rejected")
     assert (trial, state_of(DENSE).state) == expected and failure in details
 
@@ -159,7 +192,9 @@ def test_a_gpu_retries_what_only_the_emulator_has_tried(folder):
     (folder / DENSE).write_bytes((folder / DENSE).read_bytes() + b"\0")
     file = state_of(DENSE)
     for on_gpu in (False, True):
-        write_verdict(Verdict(file.sha256, computes(file.kernel), on_gpu, "", "", None))
+        write_verdict(
+            Verdict(file.sha256, computes(file.kernel), on_gpu, "", "", None), of_checks=not on_gpu
+        )
         assert not qualify._is_untried(state_of(DENSE), emulator)
         assert qualify._is_untried(state_of(DENSE), gpu) == (not on_gpu)
 
@@ -175,34 +210,103 @@ def test_a_gpu_outranks_the_table_which_outranks_the_emulator(folder):
     assert state_of(DENSE).state == "rejected"
 
 
-@pytest.mark.parametrize("changes", [{}, {"format": 2}, {"extra": 1}, "{", "[1]"], ids=str)
-def test_a_stored_verdict_of_format_1(folder, tmp_path, changes):
-    (folder / DENSE).write_bytes((folder / DENSE).read_bytes() + b"\0")
-    digest = state_of(DENSE).sha256
-    record = {
-        "format": 1,
-        "sha256": digest,
-        "computes": "gfx950 d128/128 plain dense",
-        "on_gpu": False,
-        "where": "emulated gfx950",
-        "date": "2026-12-25",
-        "failure": None,
-    }
-    (tmp_path / "verdicts").mkdir()
-    text = changes if isinstance(changes, str) else json.dumps(record | changes)
-    (tmp_path / f"verdicts/{digest}.emulator.json").write_text(text)
-    if changes:
-        with pytest.warns(UserWarning, match="skipping the verdict"):
-            assert state_of(DENSE).state == "unknown"
-    else:
-        assert state_of(DENSE).state == "trusted"
+@pytest.mark.parametrize("kind", ["gpu", "emulator"])
+def test_a_stored_rejection_holds(folder, kind):
+    disguise(folder / DENSE)
+    store_verdict(DENSE, kind, "one key: wrong")
+    with pytest.warns(UserWarning, match="failed to qualify on .*: one key: wrong"):
+        assert chosen_backend() == "generated"
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_stored_pass_counts_once_the_first_use_has_applied_the_checks(folder):
+    disguise(folder / DENSE)
+    store_verdict(DENSE, "gpu")
+    assert state_of(DENSE).state == "unchecked" and qualify._is_untried(state_of(DENSE), GPU)
+    assert chosen_backend() == "asm"
+    assert (state_of(DENSE).state, state_of(DENSE).reason) == ("trusted", "qualified on a GPU")
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_listed", "reason"),
+    [
+        ("gpu", True, "is faulty"),
+        ("emulator", True, "is faulty"),
+        ("gpu", False, "without waiting for it"),
+    ],
+)
+def test_a_stored_pass_brings_no_racy_file_back(folder, kind, is_listed, reason):
+    if not is_listed:
+        disguise(folder / RACY)
+    store_verdict(RACY, kind)
+    with pytest.warns(UserWarning, match=reason):
+        assert chosen_backend(192) == "generated"
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[:-9],
+        lambda text: "",
+        lambda text: "[1]",
+        lambda text: text.replace('"format": 1', '"format": 2'),
+        lambda text: text.replace('"failure"', '"extra": 1, "failure"'),
+        lambda text: text.replace('"sha256": "', '"sha256": "0'),
+    ],
+    ids=["truncated", "empty", "no_record", "later_format", "extra_field", "another_hash"],
+)
+def test_an_unreadable_verdict_keeps_a_listed_file_unused(folder, damage):
+    path = store_verdict(DENSE, "gpu", "one key: wrong")
+    path.write_text(damage(path.read_text()))
+    with pytest.warns(UserWarning, match=f"the verdict {re.escape(str(path))} cannot be read"):
+        assert chosen_backend() == "generated"
+    path.unlink()
+    assert chosen_backend() == "asm"
+
+
+@pytest.fixture
+def lenient_gpu(monkeypatch):
+    """A GPU on which every file passes. Gives the files that it has run."""
+    ran, on_the_emulator = [], trials._failure_in_trial
+
+    def failure(file, place):
+        return ran.append(file.path.name) if place.is_gpu else on_the_emulator(file, place)
+
+    monkeypatch.setattr(trials, "_failure_in_trial", failure)
+    monkeypatch.setattr(qualify, "_places", lambda _: {"gfx950": GPU})
+    return ran
+
+
+def test_a_gpu_cannot_qualify_a_racy_file(folder, lenient_gpu):
+    disguise(folder / RACY)
+    assert not qualify.run(argparse.Namespace(emulate=None, all=False))["ok"]
+    assert lenient_gpu == [] and "without waiting for it" in state_of(RACY).reason
+
+
+def test_without_the_emulator_no_unlisted_file_is_used(folder, lenient_gpu, tmp_path, monkeypatch):
+    python = tmp_path / "python"
+    python.write_text("#!/bin/sh\necho 'the emulator needs llvm-objdump' >&2; exit 1")
+    python.chmod(0o755)
+    monkeypatch.setattr(trials.sys, "executable", str(python))
+    assert qualify._qualify(state_of(GROUPED), GPU)[0] == "passed"
+    disguise(folder / DENSE)
+    trial, details = qualify._qualify(state_of(DENSE), GPU)
+    assert (trial, lenient_gpu) == ("undecided", [GROUPED]) and "needs llvm-objdump" in details
+    store_verdict(DENSE, "gpu")
+    with pytest.warns(UserWarning, match="awaits the race and wait checks.*needs llvm-objdump"):
+        assert chosen_backend() == "generated"
 
 
 def test_all_tries_known_files_too(folder):
     for path in folder.glob("*.co"):
-        if path.name != GROUPED:
+        if path.name not in (GROUPED, RACY):
             path.unlink()
-    assert run_qualify("--all")[1][GROUPED]["trial"] == "passed"
+    result, files = run_qualify("--all")
+    assert (result.returncode, files[GROUPED]["trial"], files[RACY]["trial"]) == (
+        1,
+        "passed",
+        "failed",
+    )
 
 
 def test_it_says_when_there_is_nothing_to_try():

@@ -17,6 +17,7 @@ struct AsmFile {
   std::vector<char> image;
   bool needs_plain_order;
   bool needs_whole_key_tiles;
+  bool needs_near_keys;
 };
 
 struct AsmPlan {

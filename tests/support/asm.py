@@ -10,6 +10,8 @@ from support.aiter import chip_directory
 from support.checks import NAN, random_inputs
 from support.launch_check import checking_launches
 from support.mock_hip import skip_unless_buildable
+from torch_sdpa_rocm._extension import native
+from torch_sdpa_rocm.asm.files import faulty_files, known_files
 from torch_sdpa_rocm.testing import emulate
 
 TOP_LEFT = {"is_causal": True, "alignment": "top_left"}
@@ -53,6 +55,21 @@ class Asm:
 
 
 @contextlib.contextmanager
+def trusting_faulty_files(monkeypatch):
+    """gfx1250's only backward files lack a wait, which lockstep hides. So they can still test the
+    code that will launch their successors."""
+    for digest, row in list(faulty_files().items()):
+        if row["computes"].startswith("gfx1250") and row["computes"].endswith("backward"):
+            monkeypatch.delitem(faulty_files(), digest)
+            monkeypatch.setitem(known_files(), digest, row | {"quirks": "none"})
+    native.clear_plans()
+    try:
+        yield
+    finally:
+        native.clear_plans()
+
+
+@contextlib.contextmanager
 def emulating(source, product, dim, monkeypatch, tmp_path):
     """MI308's files are linked into the place of MI300's."""
     chip = product.replace("MI308", "gfx942")
@@ -63,5 +80,6 @@ def emulating(source, product, dim, monkeypatch, tmp_path):
         (tmp_path / "gfx942/fmha_v3_fwd/MI300").symlink_to(directory / "fmha_v3_fwd/MI308")
         directory = tmp_path
     monkeypatch.setenv("AITER_ASM_DIR", str(directory))
-    with emulate(chip) as emulation, checking_launches(emulation, is_idle=False):
+    trust = trusting_faulty_files(monkeypatch) if chip == "gfx1250" else contextlib.nullcontext()
+    with trust, emulate(chip) as emulation, checking_launches(emulation, is_idle=False):
         yield Asm(dim, chip != "gfx1250", emulation)

@@ -13,7 +13,7 @@ import torch
 from .. import __version__
 from .._extension import native
 from ..asm.files import examine
-from ..asm.locations import HOW_TO_GET_AITER, asm_directory
+from ..asm.locations import HOW_TO_GET_AITER, asm_directory, setting_problem
 from ..generator.kernel import UnusableKernelFile, read_kernel
 from ..generator.store import bundle_directory, cache_directory, has_triton, stale_caches
 from ..generator.targets import AMD_ARCHITECTURES
@@ -23,6 +23,7 @@ from ..testing._disassembler import find_disassembler
 _SETTING_PREFIXES = (
     "SDPA_ROCM_",
     "AITER_ASM_DIR",
+    "AITER_META_DIR",
     "ROCR_VISIBLE_DEVICES",
     "HIP_VISIBLE_DEVICES",
     "CUDA_VISIBLE_DEVICES",
@@ -123,6 +124,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     problems: list[str] = []
     directory = bundle_directory()
     bundle = _bundle(directory, problems) if directory else None
+    if problem := setting_problem():
+        problems.append(problem)
     gpus = _gpus(problems)
     for gpu in gpus:
         if gpu["refusal"]:

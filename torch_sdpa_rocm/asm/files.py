@@ -8,25 +8,34 @@ import warnings
 from pathlib import Path
 
 from .._C import AsmKernel
-from .locations import HOW_TO_GET_AITER, asm_directory
-from .verdicts import read_verdict
+from .locations import HOW_TO_GET_AITER, asm_directory, setting_problem
+from .trials import NoVerdict, emulated, try_file
+from .verdicts import UnreadableVerdict, read_verdicts
 
-# A file that is not in the table is tried, and then used, as if it had every known quirk.
-ALL_QUIRKS = frozenset({"plain_order", "whole_key_tiles"})
+# A file that is not in the table is tried, and then used, as if it had these. A forward file
+# that needs whole tiles of keys fails its trial.
+FORWARD_QUIRKS = frozenset({"plain_order", "near_keys"})
+BACKWARD_QUIRKS = frozenset({"whole_key_tiles"})
 
 
 @dataclasses.dataclass(frozen=True)
 class AsmFile:
     kernel: AsmKernel
-    state: str  # "missing", "outdated", "damaged", "unknown", "rejected" or "trusted"
+    # "missing", "outdated", "damaged", "faulty" (by our table), "unknown", "unchecked" (it has
+    # passed a trial, but not the race and wait checks), "rejected" or "trusted"
+    state: str
     reason: str
     path: Path | None = None
     code: bytes = dataclasses.field(default=b"", repr=False)
-    quirks: frozenset[str] = ALL_QUIRKS
+    quirks: frozenset[str] = frozenset()
 
     @property
     def sha256(self) -> str:
         return hashlib.sha256(self.code).hexdigest()
+
+    @property
+    def computes(self) -> str:
+        return computes(self.kernel)
 
     @property
     def refusal(self) -> str | None:
@@ -45,32 +54,59 @@ def computes(kernel: AsmKernel) -> str:
 
 
 @functools.cache
-def known_files() -> dict[str, dict[str, str]]:
-    text = Path(__file__).with_name("known_files.csv").read_text(encoding="utf-8")
+def _table(name: str) -> dict[str, dict[str, str]]:
+    text = Path(__file__).with_name(name).read_text(encoding="utf-8")
     lines = (line for line in text.splitlines() if line[:1] != "#")
     return {row["sha256"]: row for row in csv.DictReader(lines, skipinitialspace=True)}
 
 
-def _judge(file: AsmFile) -> AsmFile:
-    """A verdict from a GPU outranks the table, which outranks one from the emulator."""
-    wanted = computes(file.kernel)
-    verdict = read_verdict(file.sha256, wanted, on_gpu=True)
+def known_files() -> dict[str, dict[str, str]]:
+    return _table("known_files.csv")
+
+
+def faulty_files() -> dict[str, dict[str, str]]:
+    return _table("faulty_files.csv")
+
+
+def listing_of(file: AsmFile) -> dict[str, str] | None:
     row = known_files().get(file.sha256)
-    if row and row["computes"] == wanted:
-        quirks = frozenset(row["quirks"].split()) - {"none"}
-        file = dataclasses.replace(file, state="trusted", reason=row["release"], quirks=quirks)
-    else:
-        verdict = verdict or read_verdict(file.sha256, wanted, on_gpu=False)
-    if verdict is None:
-        return file
-    if verdict.failure is None:
-        return dataclasses.replace(file, state="trusted", reason=f"qualified on {verdict.where}")
-    reason = f"{file.path} failed to qualify on {verdict.where}: {verdict.failure}"
-    reason += " (`qualify --all` tries it again)"
-    return dataclasses.replace(file, state="rejected", reason=reason)
+    return row if row and row["computes"] == file.computes else None
+
+
+def _judge(file: AsmFile) -> AsmFile:
+    """A file runs if it has passed the checks, ours or the user's, and no GPU has rejected it."""
+
+    def judged(state: str, reason: str) -> AsmFile:
+        return dataclasses.replace(file, state=state, reason=reason)
+
+    if faulty := faulty_files().get(file.sha256):
+        return judged("faulty", f"{file.path} is faulty: {faulty['fault']}")
+    if row := listing_of(file):
+        file = dataclasses.replace(file, quirks=frozenset(row["quirks"].split()) - {"none"})
+    try:
+        gpu, emulator, checks = read_verdicts(file.sha256, file.computes)
+    except UnreadableVerdict as problem:
+        return judged("rejected", f"{file.path} may have failed to qualify, as {problem}")
+
+    for verdict in [gpu] if row else [gpu, checks or (None if gpu else emulator)]:
+        if verdict and verdict.failure is not None:
+            reason = f"{file.path} failed to qualify on {verdict.where}: {verdict.failure}"
+            return judged("rejected", f"{reason} (`qualify --all` tries it again)")
+    if gpu and (row or checks):
+        return judged("trusted", f"qualified on {gpu.where}")
+    if row:
+        return judged("trusted", row["release"])
+    if checks:
+        return judged("trusted", f"qualified on {checks.where}")
+    if gpu or emulator:
+        reason = f"{file.path} was qualified without the race and wait checks"
+        return judged("unchecked", f"{reason}, which `qualify` or its first use applies")
+    return file
 
 
 def examine(kernel: AsmKernel) -> AsmFile:
+    if problem := setting_problem():
+        return AsmFile(kernel, "missing", problem)
     directory = asm_directory(kernel.architecture)
     if directory is None:
         return AsmFile(kernel, "missing", f"AITER was not found; {HOW_TO_GET_AITER}")
@@ -90,12 +126,24 @@ def examine(kernel: AsmKernel) -> AsmFile:
     if defect := kernel.defect_of(code):
         return AsmFile(kernel, "damaged", f"{path} is unusable: {defect}", path)
     reason = f"{path} is not a known file; run `python -m torch_sdpa_rocm qualify` to try it"
-    return _judge(AsmFile(kernel, "unknown", reason, path, code))
+    quirks = BACKWARD_QUIRKS if kernel.is_backward else FORWARD_QUIRKS
+    return _judge(AsmFile(kernel, "unknown", reason, path, code, quirks))
+
+
+def _after_checks(file: AsmFile) -> AsmFile:
+    try:
+        try_file(file, emulated(file.kernel.architecture))
+    except (NoVerdict, OSError) as problem:
+        reason = f"{file.path} awaits the race and wait checks, which could not finish: {problem}"
+        return dataclasses.replace(file, reason=reason)
+    return examine(file.kernel)
 
 
 def file_for_dispatcher(kernel: AsmKernel) -> AsmFile:
     """Called from C++, once for each kernel."""
     file = examine(kernel)
-    if file.state not in ("trusted", "missing", "outdated"):
+    if file.state == "unchecked":
+        file = _after_checks(file)
+    if file.state not in ("trusted", "missing", "outdated") or setting_problem():
         warnings.warn(f"sdpa_rocm: not using an ASM kernel: {file.reason}", stacklevel=1)
     return file

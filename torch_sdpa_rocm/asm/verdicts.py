@@ -3,8 +3,8 @@
 import dataclasses
 import json
 import uuid
-import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 from ..generator.store import cache_directory
 
@@ -21,12 +21,22 @@ class Verdict:
     failure: str | None
 
 
-def _path(sha256: str, on_gpu: bool) -> Path:
-    return cache_directory() / "verdicts" / f"{sha256}.{'gpu' if on_gpu else 'emulator'}.json"
+class Verdicts(NamedTuple):
+    gpu: Verdict | None
+    emulator: Verdict | None
+    checks: Verdict | None  # from the emulator, with its race and wait checks on
 
 
-def write_verdict(verdict: Verdict) -> None:
-    path = _path(verdict.sha256, verdict.on_gpu)
+class UnreadableVerdict(Exception):
+    """It may be a rejection."""
+
+
+def _path(sha256: str, kind: str) -> Path:
+    return cache_directory() / "verdicts" / f"{sha256}.{kind}.json"
+
+
+def write_verdict(verdict: Verdict, *, of_checks: bool = False) -> None:
+    path = _path(verdict.sha256, "checks" if of_checks else "gpu" if verdict.on_gpu else "emulator")
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(f".{uuid.uuid4().hex}")
     record = {"format": FORMAT, **dataclasses.asdict(verdict)}
@@ -34,16 +44,21 @@ def write_verdict(verdict: Verdict) -> None:
     draft.replace(path)
 
 
-def read_verdict(sha256: str, computes: str, on_gpu: bool) -> Verdict | None:
-    path = _path(sha256, on_gpu)
+def _read(sha256: str, computes: str, kind: str) -> Verdict | None:
+    path = _path(sha256, kind)
     try:
         record = dict(json.loads(path.read_bytes()))
         if (found := record.pop("format", None)) != FORMAT:
             raise ValueError(f"its format is {found}, and this release reads {FORMAT}")
         verdict = Verdict(**record)
-    except FileNotFoundError:
+        if verdict.sha256 != sha256:
+            raise ValueError("it holds another hash")
+    except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, TypeError) as problem:
-        warnings.warn(f"sdpa_rocm: skipping the verdict {path}: {problem}", stacklevel=1)
-        return None
-    return verdict if (verdict.sha256, verdict.computes) == (sha256, computes) else None
+        raise UnreadableVerdict(f"the verdict {path} cannot be read: {problem}") from problem
+    return verdict if verdict.computes == computes else None
+
+
+def read_verdicts(sha256: str, computes: str) -> Verdicts:
+    return Verdicts(*(_read(sha256, computes, kind) for kind in Verdicts._fields))

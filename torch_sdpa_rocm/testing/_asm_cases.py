@@ -10,6 +10,7 @@ from ..asm.files import AsmFile
 from ._accuracy import fill_padding
 
 GUARD_ELEMENTS = 1 << 16
+GFX1250_KEY_TILE = 256
 
 
 class Case(NamedTuple):
@@ -70,7 +71,11 @@ def _fitted_to_backward(case: Case, file: AsmFile) -> Case:
 
 def cases_for(file: AsmFile) -> list[Case]:
     cases = GROUPED_CASES if file.kernel.is_grouped else DENSE_CASES
-    return [_fitted_to_backward(case, file) for case in cases] if file.kernel.is_backward else cases
+    if file.kernel.is_backward:
+        return [_fitted_to_backward(case, file) for case in cases]
+    if "whole_key_tiles" in file.quirks:
+        return [case._replace(keys=case.keys + -case.keys % GFX1250_KEY_TILE) for case in cases]
+    return cases
 
 
 def guarded(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:

@@ -107,7 +107,7 @@ def _dispatching_to(file: AsmFile, device: str) -> Iterator[None]:
     specs = asm_helper_specs(architecture, [dtype_of(file.kernel)] * file.kernel.is_backward)
     helpers = {spec: find_kernel(architecture, spec) for spec in specs}
     native.set_asm_source(find)
-    place = emulate(architecture) if device == "cpu" else torch.device(device)
+    place = emulate(architecture, wave_order="paced") if device == "cpu" else torch.device(device)
     with place:
         with use_backend("generated"):
             torch.ops.sdpa_rocm.attention(*torch.zeros(3, 1, 1, 1, 128, dtype=torch.bfloat16))
@@ -116,17 +116,24 @@ def _dispatching_to(file: AsmFile, device: str) -> Iterator[None]:
             yield
 
 
-def main(kernel_index: str, sha256: str, device: str) -> None:
-    """`device` is "cpu" for the emulator. An exception means that nothing was learnt."""
-    file = examine(native.asm_catalog()[int(kernel_index)])
-    if file.sha256 != sha256:
-        raise RuntimeError(f"{file.path} has changed meanwhile")
+def first_failure(file: AsmFile, device: str) -> str | None:
     torch.manual_seed(0)
     with _dispatching_to(file, device):
         for case in cases_for(file):
             if failure := _failure_of(case, file.kernel):
-                return _say(failure=f"{case.name}: {failure}")
-    return _say(failure=None)
+                return f"{case.name}: {failure}"
+    return None
+
+
+def main(architecture: str, name: str, sha256: str, device: str) -> None:
+    """`device` is "cpu" for the emulator. An exception means that nothing was learnt."""
+    (kernel,) = (
+        k for k in native.asm_catalog() if (k.architecture, k.file) == (architecture, name)
+    )
+    file = examine(kernel)
+    if file.sha256 != sha256:
+        raise RuntimeError(f"{file.path} has changed meanwhile")
+    _say(failure=first_failure(file, device))
 
 
 if __name__ == "__main__":

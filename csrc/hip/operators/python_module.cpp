@@ -48,7 +48,8 @@ void set_python_asm_source(py::function source) {
                    file.attr("refusal").cast<std::optional<std::string>>(),
                    {code.begin(), code.end()},
                    quirks.contains("plain_order"),
-                   quirks.contains("whole_key_tiles")};
+                   quirks.contains("whole_key_tiles"),
+                   quirks.contains("near_keys")};
   });
 }
 
