@@ -95,16 +95,16 @@ void Lds::write(uint32_t address, const void* source, int bytes, const Clock& cl
       if (!read_stamps_.empty()) read_stamps_[clock.wave][at] = now;
       continue;
     }
-    // Only one wave's copies land in order.
-    if (!copies_.empty() && copies_[at] > 0 && !(is_copying && last.waves & self)) {
-      fail("it writes LDS address ", at, " before the copy there has been waited for");
-    }
     for (int other = 0; other < std::ssize(read_stamps_); ++other) {
       if (other == clock.wave) continue;
       const bool wrote = last.stamp >= unordered && last.waves >> other & 1;
       if ((wrote || read_stamps_[other][at] >= unordered) && !has_moved_on(other, at)) {
         race("writes", at, other, wrote ? "wrote" : "used");
       }
+    }
+    // Only one wave's copies land in order.
+    if (!copies_.empty() && copies_[at] > 0 && !(is_copying && last.waves & self)) {
+      fail("it writes LDS address ", at, " before the copy there has been waited for");
     }
     data_[at] = value;
     last = {now, self};
