@@ -3,57 +3,23 @@
 import pytest
 import torch
 import transformers
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, masking_utils
+from transformers import AutoModel, AutoModelForCausalLM, masking_utils
 
 from support import aiter
 from support.mock_hip import skip_unless_buildable
-from support.models import check_generation, check_training, running_on
+from support.models import DECODERS, batch, check_generation, check_training, running_on, tiny
 from support.processes import run_python
 from torch_sdpa_rocm import integrations
 from torch_sdpa_rocm.generator.targets import AMD_ARCHITECTURES
 from torch_sdpa_rocm.integrations._transformers_attention import attend
-from torch_sdpa_rocm.integrations._transformers_masks import RangeMask, make_mask
+from torch_sdpa_rocm.integrations._transformers_mask_tensor import RangeMask
+from torch_sdpa_rocm.integrations._transformers_masks import make_mask
 from torch_sdpa_rocm.testing import emulate
-
-TINY = {
-    "vocab_size": 99,
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "initializer_range": 0.3,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
-GROUPED = {"num_key_value_heads": 2, "head_dim": 16}
-DECODERS = {
-    "llama": GROUPED,
-    "mistral": GROUPED | {"sliding_window": 5},
-    "gemma2": GROUPED | {"sliding_window": 5, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 9},
-    "gpt_oss": GROUPED | {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 1},
-    "deepseek_v3": {"num_key_value_heads": 4, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 12, "q_lora_rank": 8, "kv_lora_rank": 8},
-    "llama4_text": GROUPED | {"attention_chunk_size": 4, "intermediate_size_mlp": 32, "num_local_experts": 2},
-}  # fmt: skip
 
 
 @pytest.fixture(autouse=True)
 def _registered():
     integrations.transformers.register()
-
-
-def tiny(family, kind=AutoModelForCausalLM, **options):
-    config = AutoConfig.for_model(family, **TINY | DECODERS.get(family, {}) | options)
-    return kind.from_config(config, attn_implementation="sdpa_rocm").eval()
-
-
-def batch(side="right", lengths=(13, 4, 9)):
-    mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
-    if side == "left":
-        mask = mask.flip(1)
-    if side == "gaps":
-        mask[:, 2], mask[:, -1] = 0, 1
-    return {"input_ids": torch.randint(3, 99, mask.shape) * mask, "attention_mask": mask}
 
 
 @pytest.mark.parametrize("side", ["right", "left", "gaps"])
@@ -118,7 +84,8 @@ def test_chunked_prefill(family, cache):
 def test_packing_by_position_ids(family):
     positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4, 5, 6, 0, 1, 2]])
     inputs = {"input_ids": torch.randint(3, 99, (1, 13)), "position_ids": positions}
-    check_training(tiny(family), positions >= 0, use_cache=False, **inputs)
+    calls = check_training(tiny(family), positions >= 0, use_cache=False, **inputs)
+    assert [call["cu_seqlens_q"].tolist() for call in calls.arguments] == [[0, 3, 10, 13]] * 2
 
 
 @pytest.mark.parametrize(
@@ -229,7 +196,7 @@ def test_what_cannot_be_served_is_refused():
 def test_without_a_mask_the_flags_decide(queries):
     query, (key, value) = torch.randn(1, 2, queries, 8), torch.randn(2, 3, 2, 6, 8)
     window = make_mask(3, queries, 6, 6 - queries, 0, PATTERNS["window"])
-    for flags, mask in [({"sliding_window": 3}, window.dense()), ({"is_causal": False}, None)]:
+    for flags, mask in [({"sliding_window": 3}, window.clone()), ({"is_causal": False}, None)]:
         expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask)
         found, _ = attend(torch.nn.Identity(), query, key, value, None, **flags)
         torch.testing.assert_close(found.transpose(1, 2), expected)

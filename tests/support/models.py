@@ -1,24 +1,61 @@
-"""Holds a transformers model on "sdpa_rocm" to itself on eager attention."""
+"""Tiny transformers models, and checks that hold one on "sdpa_rocm" to itself on eager attention."""
 
 import contextlib
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from torch_sdpa_rocm._schemas import by_name
+from torch_sdpa_rocm import integrations
+from torch_sdpa_rocm._schemas import BACKWARD_OF, by_name
 
 IMPLEMENTATIONS = ("sdpa_rocm", "eager")
+TINY = {
+    "vocab_size": 99,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "initializer_range": 0.3,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+GROUPED = {"num_key_value_heads": 2, "head_dim": 16}
+DECODERS = {
+    "llama": GROUPED,
+    "mistral": GROUPED | {"sliding_window": 5},
+    "gemma2": GROUPED | {"sliding_window": 5, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 9},
+    "gpt_oss": GROUPED | {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 1},
+    "deepseek_v3": {"num_key_value_heads": 4, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 12, "q_lora_rank": 8, "kv_lora_rank": 8},
+    "llama4_text": GROUPED | {"attention_chunk_size": 4, "intermediate_size_mlp": 32, "num_local_experts": 2},
+}  # fmt: skip
+
+
+def tiny(family, kind=AutoModelForCausalLM, **options):
+    integrations.transformers.register()
+    config = AutoConfig.for_model(family, **TINY | DECODERS.get(family, {}) | options)
+    return kind.from_config(config, attn_implementation="sdpa_rocm").eval()
+
+
+def batch(side="right", lengths=(13, 4, 9)):
+    mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
+    if side == "left":
+        mask = mask.flip(1)
+    if side == "gaps":
+        mask[:, 2], mask[:, -1] = 0, 1
+    return {"input_ids": torch.randint(3, 99, mask.shape) * mask, "attention_mask": mask}
 
 
 class Calls(TorchDispatchMode):
-    """The arguments of each call of `attention` that are not None, and the shapes of all results."""
+    """The arguments of each forward call that are not None, and the shapes of all results."""
 
     def __init__(self):
         super().__init__()
         self.arguments, self.shapes = [], set()
 
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
-        if operator is torch.ops.sdpa_rocm.attention.default:
+        if operator in BACKWARD_OF:
             self.arguments.append(
                 {k: v for k, v in by_name(operator, arguments).items() if v is not None}
             )
@@ -39,19 +76,28 @@ def running_on(model, implementation):
     assert bool(calls.arguments) == (implementation == "sdpa_rocm")
 
 
+def assert_near(found, expected, tolerance=1e-4):
+    assert (found - expected).float().norm() <= tolerance * expected.float().norm()
+
+
+def with_gradients(model, output):
+    """The output, and the parameters' gradients for a loss on it."""
+    model.zero_grad()
+    (output * torch.linspace(-1, 1, output.numel()).sin().view_as(output)).sum().backward()
+    grads = [p.grad.flatten() for p in model.parameters() if p.grad is not None]
+    return output.detach(), torch.cat(grads)
+
+
 def check_training(model, live=None, tolerance=1e-4, **inputs):
     """Compares the outputs at the `live` positions, and the gradients of a loss on those."""
     live = inputs["attention_mask"].bool() if live is None else live
     outcomes = []
     for implementation in IMPLEMENTATIONS:
-        model.zero_grad()
         with running_on(model, implementation) as calls:
             output = model(**inputs)[0][live]
-        (output * torch.linspace(-1, 1, output.numel()).sin().view_as(output)).sum().backward()
-        grads = [p.grad.flatten() for p in model.parameters() if p.grad is not None]
-        outcomes.append((output.detach(), torch.cat(grads), calls))
+        outcomes.append((*with_gradients(model, output), calls))
     for found, expected in zip(outcomes[0][:2], outcomes[1][:2], strict=True):
-        assert (found - expected).float().norm() <= tolerance * expected.float().norm()
+        assert_near(found, expected, tolerance)
     return outcomes[0][2]
 
 

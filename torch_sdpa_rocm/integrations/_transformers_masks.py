@@ -1,15 +1,15 @@
 """Turns transformers' masks into lengths, once for each forward pass."""
 
-import re
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._guards import active_fake_mode
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
+
+from ._transformers_documents import can_read, is_recorded, split_at
+from ._transformers_mask_tensor import RangeMask
 
 MaskFunction = Callable[..., Any]
 # The configurations of models that are written for SDPA. Others may count on eager's additive mask.
@@ -17,83 +17,7 @@ TAKE_BOOLEAN_MASKS: set[type] = set()
 _AND = masking_utils.and_masks().__code__
 _CAUSAL_WINDOW = masking_utils.sliding_window_overlay(0).__code__
 _TWO_SIDED_WINDOW = masking_utils.sliding_window_bidirectional_overlay(0).__code__
-_DESCRIBING = {"__get__", "__len__", "dim", "ndimension", "numel", "size", "is_floating_point"}
-_DESCRIBING |= {"stride", "storage_offset"}
-_IN_PLACE = re.compile(r"__setitem__|__i(and|or|xor|add|sub|mul)__|[a-z_]*[a-z]_")
-
-
-class RangeMask(Tensor):
-    """A `[B, 1, Sq, Sk]` mask, boolean or additive, that is kept as the arguments of `attention`.
-
-    Models pass it on like any mask. One that computes with it gets the values, formed on the spot.
-    """
-
-    arguments: dict[str, Any]
-
-    @staticmethod
-    def of(
-        shape: tuple[int, ...],
-        dtype: torch.dtype,
-        device: torch.device | str,
-        arguments: dict[str, Any],
-    ) -> Tensor:
-        mask = torch.ones((), dtype=dtype, device=device).expand(shape).as_subclass(RangeMask)
-        mask.arguments = arguments
-        return mask
-
-    def arguments_for(self, query: Tensor, key: Tensor) -> dict[str, Any]:
-        if self.shape != (key.shape[0], 1, query.shape[2], key.shape[2]):
-            return {"bias": self.dense()}  # It may broadcast.
-        return dict(self.arguments)
-
-    def dense(self) -> Tensor:
-        given = self.arguments
-        _, _, queries, keys = self.shape
-        columns = torch.arange(keys, device=self.device)
-        diagonal = keys - queries if given.get("alignment") == "bottom_right" else 0
-        if "diagonal_offsets" in given:
-            diagonal = given["diagonal_offsets"].view(-1, 1, 1, 1)
-        distance = columns - torch.arange(queries, device=self.device)[:, None] - diagonal
-        kept = (distance >= -given.get("window_left", 2**62)) & (
-            distance <= given.get("window_right", 2**62)
-        )
-        if given.get("is_causal"):
-            kept = kept & (distance <= 0)
-        if "key_lengths" in given:
-            kept = kept & (columns < given["key_lengths"].view(-1, 1, 1, 1))
-        if "key_starts" in given:
-            kept = kept & (columns >= given["key_starts"].view(-1, 1, 1, 1))
-        kept = kept & given.get("bias", True)
-        if self.dtype != torch.bool:
-            kept = torch.zeros_like(kept, dtype=self.dtype).masked_fill(
-                ~kept, torch.finfo(self.dtype).min
-            )
-        return kept.expand(self.shape)
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        name, kwargs = func.__name__, kwargs or {}
-        if name in ("contiguous", "detach"):
-            return args[0]
-        with torch._C.DisableTorchFunctionSubclass():
-            if name in _DESCRIBING and not isinstance(answer := func(*args, **kwargs), Tensor):
-                return answer
-            if name == "to" and isinstance(args[0], RangeMask):
-                moved = args[0].new_empty(0).to(*args[1:], **kwargs)
-                if moved.dtype == args[0].dtype:
-                    arguments = tree_map_only(
-                        Tensor, lambda t: t.to(moved.device), args[0].arguments
-                    )
-                    return RangeMask.of(args[0].shape, moved.dtype, moved.device, arguments)
-            if _IN_PLACE.fullmatch(name) and isinstance(args[0], RangeMask):
-                raise RuntimeError(
-                    f"sdpa_rocm: the attention mask cannot be changed in place by {name}; "
-                    "clone it first"
-                )
-        args, kwargs = tree_map_only(RangeMask, RangeMask.dense, (args, kwargs))
-        return func(*args, **kwargs)
+_PACKING = masking_utils.packed_sequence_mask_function(None).__code__
 
 
 def _captured(function: Any) -> Any:
@@ -119,6 +43,20 @@ def _band_of(function: MaskFunction) -> dict[str, Any] | None:
     return None
 
 
+def _unpacked(function: MaskFunction) -> tuple[MaskFunction, Tensor | None]:
+    """The pattern within each document, and each token's document if `position_ids` gave any."""
+    if torch.compiler.is_compiling() or getattr(function, "__code__", None) is not _AND:
+        return function, None
+    parts = _captured(function)
+    if len(parts) != 2 or getattr(parts[1], "__code__", None) is not _PACKING:
+        return function, None
+    pattern = parts[0]
+    # Some versions measure by positions, whose distances within a document are the tokens' own.
+    if getattr(pattern, "__qualname__", "").startswith("remap_positions_for_packed_sequence."):
+        pattern = inspect.getclosurevars(pattern).nonlocals["mask_function"]
+    return pattern, _captured(parts[1])
+
+
 def _ranges_of(kept: Tensor, is_static: bool) -> dict[str, Any]:
     """From `[B, Sk]` booleans. Gaps need a bias too, and finding out waits for the GPU once."""
     keys = kept.shape[1]
@@ -126,7 +64,7 @@ def _ranges_of(kept: Tensor, is_static: bool) -> dict[str, Any]:
     starts = torch.where(kept, places, keys).amin(1)
     ends = torch.where(kept, places + 1, 0).amax(1)
     arguments = {"key_starts": starts, "key_lengths": ends, "bias": kept[:, None, None].clone()}
-    if torch.compiler.is_compiling() or (kept.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if not can_read(kept):
         return arguments
     needed = torch.stack([starts > 0, ends < keys, kept.sum(1) < ends - starts]).any(1).tolist()
     if is_static:  # Its steps may be compiled, and other arguments would mean another graph.
@@ -138,11 +76,19 @@ def _ranges_of(kept: Tensor, is_static: bool) -> dict[str, Any]:
     }
 
 
-def _is_recorded() -> bool:
-    """By a tracer that would take one batch's padding for every batch's, or knows no subclasses."""
-    if torch.compiler.is_dynamo_compiling():
-        return False
-    return torch.jit.is_tracing() or get_proxy_mode() is not None or active_fake_mode() is not None
+def _mask_of(
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device | str,
+    arguments: dict[str, Any],
+    may_be_packed: bool,
+    longest: int = 0,
+) -> Tensor:
+    tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+    flags = tuple((name, value) for name, value in arguments.items() if name not in tensors)
+    extent = torch.empty(longest, 0, dtype=dtype, device=device)
+    # Branching settles a comparison of symbolic sizes.
+    return RangeMask(shape, extent, tensors, flags, True if may_be_packed else False)  # noqa: SIM210
 
 
 def make_mask(
@@ -159,16 +105,27 @@ def make_mask(
     """Padded query rows are not skipped: right-padded generation reads them."""
     config = keywords.get("config")
     is_boolean = config is None or type(config) in TAKE_BOOLEAN_MASKS
-    arguments = _band_of(mask_function)
+    dtype = torch.bool if is_boolean else keywords.get("dtype", torch.float32)
+    shape = batch_size, 1, q_length, kv_length
+    is_whole = attention_mask is None and q_length == kv_length and q_length > 1
+    is_whole = is_whole and not isinstance(q_offset, Tensor) and q_offset == kv_offset
+    pattern, documents = _unpacked(mask_function)
+    arguments = _band_of(pattern)
     if (
         arguments is None
-        or _is_recorded()
+        or is_recorded()
         or kv_length == 0
         or (attention_mask is not None and attention_mask.shape[0] != batch_size)
+        or (documents is not None and not (is_whole and can_read(documents)))
     ):
+        # Layers must learn that nothing here has looked for documents. Where "sdpa" may give no
+        # mask at all, no model counts on one that it can write to.
+        is_wrapped = is_whole and keywords.get("allow_is_causal_skip") and not is_recorded()
         keywords |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        make_dense = masking_utils.sdpa_mask if is_boolean else masking_utils.eager_mask
-        return make_dense(
+        make_dense = (
+            masking_utils.sdpa_mask if is_boolean or is_wrapped else masking_utils.eager_mask
+        )
+        dense = make_dense(
             batch_size,
             q_length,
             kv_length,
@@ -179,6 +136,7 @@ def make_mask(
             device=device,
             **keywords,
         )
+        return _mask_of(shape, dtype, device, {"bias": dense}, True) if is_wrapped else dense
 
     is_banded = bool(arguments)
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
@@ -196,5 +154,7 @@ def make_mask(
             arguments["alignment"] = "bottom_right"
         else:
             arguments["diagonal_offsets"] = torch.full([batch_size], diagonal, device=device)
-    dtype = torch.bool if is_boolean else keywords.get("dtype", torch.float32)
-    return RangeMask.of((batch_size, 1, q_length, kv_length), dtype, device, arguments)
+    if documents is None:
+        return _mask_of(shape, dtype, device, arguments, is_whole)
+    offsets, _, longest, _ = split_at(documents.diff() != 0)
+    return _mask_of(shape, dtype, device, arguments | {"cu_seqlens": offsets}, False, longest)
