@@ -86,6 +86,7 @@ WRITES = {
     "numpy": lambda m: m.numpy(force=True).fill(0),
     "data_ptr": lambda m: m.data_ptr(),
     "storage": lambda m: m.untyped_storage().data_ptr(),
+    "shared": lambda m: m.share_memory_(),
     "dlpack": torch.from_dlpack,
     "capsule": torch.utils.dlpack.to_dlpack,
 }
@@ -123,6 +124,12 @@ def test_moving_and_detaching_keep_the_lengths():
     mask, _ = masks()
     for moved in (mask.to("meta"), mask.detach(), mask.contiguous(), saved_and_loaded(mask)):
         assert isinstance(moved, RangeMask) and moved.key_lengths.device == moved.device
+
+
+def test_a_mask_from_outside_inference_mode():
+    mask, real = masks()
+    with torch.inference_mode():
+        assert torch.equal(mask[1], real[1]) and torch.equal(mask.detach(), real)
 
 
 def test_a_custom_layer(backend):
@@ -216,6 +223,14 @@ def test_compiled_code_reads_the_mask_at_any_size(device, request):
             tensors, (mask, real) = torch.randn(3, len(lengths), 1, lengths[0], 8), masks(lengths)
             expected = scaled_dot_product_attention(*tensors, real).transpose(1, 2)
             torch.testing.assert_close(layer(tensors, mask), (expected, real[:, 0].sum(-1)))
+
+
+def test_compiled_code_takes_a_view_of_the_mask():
+    torch.compiler.reset()
+    invert = torch.compile(lambda view: ~view, fullgraph=True, backend="aot_eager")
+    for lengths in [(6, 4), (9, 2, 5), (12, 3)]:
+        mask, real = masks(lengths)
+        assert torch.equal(invert(mask[:, :, 1:]), ~real[:, :, 1:])
 
 
 def test_compiled_code_cannot_write_to_the_mask():

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from .._merging import apply_sinks
 from ..ops import attention, varlen_attention
@@ -19,7 +20,7 @@ from ._transformers_masks import TAKE_BOOLEAN_MASKS, make_mask
 
 NAME = "sdpa_rocm"
 BAND = ("is_causal", "window_left", "window_right")
-# The configurations of image and audio encoders in larger models, which get the text's keywords too.
+# The configurations of larger models' image and audio encoders, which get the text's keywords too.
 TOWERS: set[type] = set()
 
 
@@ -174,6 +175,16 @@ def _computes_attention_itself(model: Any) -> bool:
     return not is_open or has_own_table or not model._can_set_attn_implementation()
 
 
+def _note_towers(config: Any) -> None:
+    for name in config.sub_configs:
+        part = getattr(config, name, None)
+        family = getattr(part, "model_type", "")
+        # A language model stays one, though some larger model may use it for sound.
+        is_encoder = family and family not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        if re.search("vision|audio", name) and is_encoder:
+            TOWERS.add(type(part))
+
+
 @functools.cache
 def install() -> None:
     AttentionInterface.register(NAME, attend)
@@ -184,11 +195,7 @@ def install() -> None:
     # a soft cap or sinks, and accept those that never call `attend`.
     @functools.wraps(stock_check)
     def check(model: Any, requested_attention: str | None, *rest: Any, **keywords: Any) -> str:
-        TOWERS.update(
-            type(getattr(model.config, part))
-            for part in model.config.sub_configs
-            if re.search("vision|audio", part) and getattr(model.config, part, None) is not None
-        )
+        _note_towers(model.config)
         if requested_attention != NAME:
             return stock_check(model, requested_attention, *rest, **keywords)
         if _computes_attention_itself(model):

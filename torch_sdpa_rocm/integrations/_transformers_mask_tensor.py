@@ -3,6 +3,7 @@
 It stands in below autograd, where every operator passes, and has no memory for anything to misread.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -15,6 +16,13 @@ Flags = tuple[tuple[str, Any], ...]
 
 def _refuse(what: str) -> NoReturn:
     raise RuntimeError(f"sdpa_rocm: the attention mask and its views {what}; clone it first")
+
+
+def _mode_of(base: Tensor) -> AbstractContextManager[Any]:
+    """A view of an ordinary tensor is one too, even in inference mode."""
+    if torch.is_inference_mode_enabled() and not base.is_inference():
+        return torch.inference_mode(False)
+    return nullcontext()
 
 
 class ReadOnlyMask(Tensor):
@@ -41,7 +49,8 @@ class ReadOnlyMask(Tensor):
         if func.overloadpacket is _aten.set_:
             _refuse("have no memory to share")
         if func in (_aten.detach.default, _aten.alias.default):
-            return args[0].moved(args[0].device)
+            with _mode_of(args[0]):
+                return args[0].moved(args[0].device)
         if func is _aten._to_copy.default and isinstance(args[0], RangeMask):
             target = func(args[0].extent, **kwargs)
             if target.dtype == args[0].dtype and target.device != args[0].device:
@@ -49,15 +58,21 @@ class ReadOnlyMask(Tensor):
         # In inference mode `to` and `reshape` arrive whole, and may or may not give a view.
         if func.is_view and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
-        is_view = func.is_view and isinstance(args[0], ReadOnlyMask)
+        base = args[0] if func.is_view else None
         args, kwargs = tree_map_only(ReadOnlyMask, lambda mask: mask.formed(), (args, kwargs))
         result = func(*args, **kwargs)
-        return tree_map_only(Tensor, MaskView, result) if is_view else result
+        if not isinstance(base, ReadOnlyMask):
+            return result
+        with _mode_of(base):
+            return tree_map_only(Tensor, MaskView, result)
 
     # These reach for the memory without an operator.
 
     def data_ptr(self) -> NoReturn:
         _refuse("have no address")
+
+    def share_memory_(self) -> NoReturn:
+        _refuse("have no memory to share")
 
     def __dlpack__(self, *arguments: Any, **keywords: Any) -> NoReturn:
         _refuse("have no memory to share")
@@ -118,7 +133,7 @@ class RangeMask(ReadOnlyMask):
     """A `[B, 1, Sq, Sk]` mask, boolean or additive, that is kept as the operators' arguments.
 
     Attributes:
-        names: Its tensors, each an attribute. They are arguments of `attention`, with a boolean
+        held: Names its tensors, each an attribute: arguments of `attention`, with a boolean
             `bias`, or `cu_seqlens`: the documents of the batch's rows laid end to end.
         flags: The other arguments of `attention`.
         extent: Empty, with the mask's dtype and device. Its length is the longest document's,
@@ -127,7 +142,7 @@ class RangeMask(ReadOnlyMask):
         found: What a layer has read from those keywords, so that the next need not wait again.
     """
 
-    names: tuple[str, ...]
+    held: tuple[str, ...]
     flags: Flags
     extent: Tensor
     may_be_packed: bool
@@ -144,25 +159,29 @@ class RangeMask(ReadOnlyMask):
         flags: Flags,
         may_be_packed: bool,
     ) -> None:
-        self.names, self.flags, self.may_be_packed = tuple(tensors), flags, may_be_packed
+        self.held, self.flags, self.may_be_packed = tuple(tensors), flags, may_be_packed
         self.extent, self.found = extent, {}
         vars(self).update(tensors)
+
+    def _count(self, size: int) -> Tensor:
+        """Not `arange`: Dynamo replays a view on fake tensors with no fake mode to make them."""
+        return self.extent.new_ones(size, dtype=torch.int64).cumsum(0) - 1
 
     def formed(self) -> Tensor:
         given = arguments_of(self)
         batch, _, queries, keys = self.shape
-        columns = torch.arange(keys, device=self.device)
+        columns = self._count(keys)
         diagonal = keys - queries if given.get("alignment") == "bottom_right" else 0
         if "diagonal_offsets" in given:
             diagonal = given["diagonal_offsets"].view(-1, 1, 1, 1)
-        rows = torch.arange(queries, device=self.device)[:, None]
+        rows = self._count(queries)[:, None]
         kept = within_band(columns - rows - diagonal, given)
         if "key_lengths" in given:
             kept = kept & (columns < given["key_lengths"].view(-1, 1, 1, 1))
         if "key_starts" in given:
             kept = kept & (columns >= given["key_starts"].view(-1, 1, 1, 1))
         if "cu_seqlens" in given:
-            tokens = torch.arange(batch * keys, device=self.device).view(batch, 1, 1, keys)
+            tokens = self._count(batch * keys).view(batch, 1, 1, keys)
             documents = torch.bucketize(tokens, given["cu_seqlens"], right=True)
             kept = kept & (documents == documents.mT)
         if "bias" in given:
@@ -175,7 +194,7 @@ class RangeMask(ReadOnlyMask):
         )
 
     def moved(self, device: torch.device) -> Tensor:
-        tensors = {name: getattr(self, name).to(device) for name in self.names}
+        tensors = {name: getattr(self, name).to(device) for name in self.held}
         mask = RangeMask(
             self.shape, self.extent.to(device), tensors, self.flags, self.may_be_packed
         )
@@ -183,24 +202,24 @@ class RangeMask(ReadOnlyMask):
         return mask
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        tensors = {name: getattr(self, name) for name in self.names}
+        tensors = {name: getattr(self, name) for name in self.held}
         return RangeMask, (tuple(self.shape), self.extent, tensors, self.flags, self.may_be_packed)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["extent", *self.names], (self.names, self.flags, self.may_be_packed)
+        return ["extent", *self.held], (self.held, self.flags, self.may_be_packed)
 
     @staticmethod
     def __tensor_unflatten__(
         tensors: dict[str, Tensor], context: Any, shape: Any, strides: Any
     ) -> Tensor:
-        names, flags, may_be_packed = context
-        arguments = {name: tensors[name] for name in names}
+        held, flags, may_be_packed = context
+        arguments = {name: tensors[name] for name in held}
         return RangeMask(shape, tensors["extent"], arguments, flags, may_be_packed)
 
 
 def arguments_of(mask: RangeMask) -> dict[str, Any]:
     """Not a method, since Dynamo takes a tensor's methods for operators."""
-    return dict(mask.flags) | {name: getattr(mask, name) for name in mask.names}
+    return dict(mask.flags) | {name: getattr(mask, name) for name in mask.held}
 
 
 def within_band(distance: Tensor, band: dict[str, Any]) -> Tensor:
