@@ -153,8 +153,9 @@ def attend(
         options.pop("alignment", None)
         options.pop("diagonal_offsets", None)
     if documents is not None and bias is None and not options:
-        packed = _end_to_end(query), _end_to_end(key), _end_to_end(value)
-        output, logsumexp = varlen_attention(*packed, *documents, **band, **scores)
+        output, logsumexp = varlen_attention(
+            _end_to_end(query), _end_to_end(key), _end_to_end(value), *documents, **band, **scores
+        )
         rows = query.shape[0], query.shape[2]
         output = output.unflatten(0, rows).transpose(1, 2)
         logsumexp = logsumexp.unflatten(1, rows).transpose(0, 1)

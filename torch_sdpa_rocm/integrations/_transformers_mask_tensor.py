@@ -66,6 +66,11 @@ class ReadOnlyMask(Tensor):
         with _mode_of(base):
             return tree_map_only(Tensor, MaskView, result)
 
+    def __getitem__(self, index: Any) -> Tensor:
+        # Dynamo cannot guard a subclass's slice at symbolic sizes while it knows the slice's base.
+        part = super().__getitem__(index)
+        return part if part.requires_grad else part.detach()
+
     # These reach for the memory without an operator.
 
     def data_ptr(self) -> NoReturn:
@@ -98,7 +103,9 @@ class ReadOnlyMask(Tensor):
 
 
 def _without_memory(cls: type, shape: Any, like: Tensor, **layout: Any) -> Any:
-    mask = Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device, **layout)
+    mask: Tensor = Tensor._make_wrapper_subclass(
+        cls, shape, dtype=like.dtype, device=like.device, **layout
+    )
     torch._C._set_throw_on_mutable_data_ptr(mask)
     return mask
 
