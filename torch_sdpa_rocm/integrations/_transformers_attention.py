@@ -154,7 +154,15 @@ def attend(
         options.pop("diagonal_offsets", None)
     if documents is not None and bias is None and not options:
         output, logsumexp = varlen_attention(
-            _end_to_end(query), _end_to_end(key), _end_to_end(value), *documents, **band, **scores
+            _end_to_end(query),
+            _end_to_end(key),
+            _end_to_end(value),
+            documents.cu_seqlens_q,
+            documents.cu_seqlens_k,
+            documents.max_seqlen_q,
+            documents.max_seqlen_k,
+            **band,
+            **scores,
         )
         rows = query.shape[0], query.shape[2]
         output = output.unflatten(0, rows).transpose(1, 2)
