@@ -28,7 +28,6 @@ GFX9 = [
     ("wheel", "gfx942", 128),
     ("wheel", "MI308", 128),
     ("wheel", "gfx950", 128),
-    ("wheel", "gfx950", 192),
     *(("checkout", chip, dim) for chip in ("gfx942", "MI308", "gfx950") for dim in (128, 192)),
 ]
 EVERY = [*GFX9, ("checkout", "gfx1250", 128), ("checkout", "gfx1250", 64)]

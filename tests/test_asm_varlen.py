@@ -43,7 +43,7 @@ def results_and_gradients(inputs, grad, offsets, longest_query, longest_key, **o
     return output, logsumexp.T, *gradients.values()
 
 
-@on([*BOTH_WAYS, ("wheel", "gfx942", 128), ("wheel", "gfx950", 192)])
+@on([*BOTH_WAYS, ("wheel", "gfx942", 128), ("checkout", "gfx950", 192)])
 @pytest.mark.parametrize("options", [{"is_causal": True}, {"window_right": 9}], ids=str)
 def test_forward_on_slices_of_one_projection(asm, options):
     tokens = torch.randn(300, 3, 2, asm.dim).bfloat16()

@@ -76,7 +76,7 @@ def test_the_hosts_flushing_of_denormals_does_not_reach_the_chip():
     ("arch", "wave_order", "complaint"),
     [
         ("sm_90", "lockstep", "arch must be one of gfx942, gfx950, gfx1250, got 'sm_90'"),
-        ("gfx942", "random", "wave_order must be lockstep or to_barrier, got 'random'"),
+        ("gfx942", "random", "wave_order must be one of lockstep, paced, to_barrier, got 'random'"),
     ],
 )
 def test_bad_arguments(arch, wave_order, complaint):

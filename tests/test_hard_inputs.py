@@ -34,6 +34,7 @@ def asm(request, monkeypatch, tmp_path):
 
 def with_a_sink(strength, place=0, value_size=1, *, rows=256, heads=1, **options):
     query, key, value = inputs = random_inputs(1, heads, rows, key_heads=1, **options)
+    strength *= (query.shape[3] / 64) ** 0.25  # so that its logit does not depend on D
     query[..., 0], key[..., 0], key[:, :, place, 0] = strength, 0, strength
     value[:, :, place] *= value_size
     return inputs
@@ -69,16 +70,14 @@ SINKS = [(8, 0, 1), (8, 150, 1), (9, 150, 0.1), (11, 255, 1)]
 @pytest.mark.parametrize("sink", SINKS, ids=str)
 @pytest.mark.parametrize("dim", [64, 128])
 def test_a_sink(backend, dim, sink):
-    strength, *rest = sink
     for _ in range(3):
-        check(with_a_sink(strength * (dim / 64) ** 0.25, *rest, dim=dim))
+        check(with_a_sink(*sink, dim=dim))
 
 
 @pytest.mark.parametrize("sink", SINKS, ids=str)
 def test_a_sink_with_aiter(asm, sink):
-    strength, *rest = sink
     for is_causal in (False, False, True):
-        check(with_a_sink(strength * 2**0.25, *rest, dim=128, heads=2), is_causal=is_causal)
+        check(with_a_sink(*sink, dim=128, heads=2), is_causal=is_causal)
         assert not was_redone(asm)
 
 
@@ -122,12 +121,14 @@ def test_few_keys_in_a_long_batch(backend):
 def test_few_keys_with_aiter(asm):
     if asm.takes_lengths:
         check_few_keys(128)
-    check(with_a_sink(32, dim=128))
-    assert was_redone(asm)
+    for strength in (16, 32):
+        check(with_a_sink(strength, dim=128))
+        assert was_redone(asm)
 
 
-def test_a_key_that_takes_all_the_weight(backend):
-    check(with_a_sink(32, 150))
+@pytest.mark.parametrize("strength", [13, 16, 32])
+def test_a_key_that_takes_all_the_weight(backend, strength):
+    check(with_a_sink(strength, 150))
 
 
 @pytest.mark.parametrize("dim", [64, 128])

@@ -55,7 +55,7 @@ gfx950, D 64, forced asm: sdpa_rocm: backend 'asm' was forced but cannot serve t
 gfx950, D 64, forced generated: generated forward_bf16_d64
 gfx950, D 64, forced reference: reference
 gfx1250, D 64, forced None: generated forward_bf16_d64
-gfx1250, D 64, forced asm: sdpa_rocm: backend 'asm' was forced but cannot serve this call: there is no no-aiter/gfx1250/fmha_fwd_bf16/fmha_bf16_pertokenBf16_hd64_128x256.co
+gfx1250, D 64, forced asm: sdpa_rocm: backend 'asm' was forced but cannot serve this call: there is no /gfx1250/fmha_fwd_bf16/fmha_bf16_pertokenBf16_hd64_128x256.co
 gfx1250, D 64, forced generated: generated forward_bf16_d64
 gfx1250, D 64, forced reference: reference
 gfx942, D 257, forced None: sdpa_rocm: the head dimensions of query and value must be at most 256 on a GPU, got 257 and 257

@@ -45,6 +45,9 @@ from .scores import Operands, apply_bias, bias_of_head, scale_scores, unit_of
 from .softmax import frame_at, weights_in
 from .tiles import Matrix, Stream, load_tile, open_stream, read_stream, store_tile, zero_tile
 
+# Each rounds what it adds, so a dQ that cancels altogether can take three.
+MOST_PASSES = tl.constexpr(3)
+
 
 class QueryTile(NamedTuple):
     """What stays the same over the key tiles."""
@@ -182,28 +185,29 @@ def _differentiate(
     # Rows do not mix, so whatever a row without keys holds stays in it.
     has_keys = terms.shift != float("inf")
     total, delta = zero_tile(C.tile_rows, C.head_dim), terms.delta
-    # A second pass takes the deltas' errors out again: it adds `P * (0 * dP - error)`.
-    share_of_dp = tl.full([], 1.0, tl.float32)
+    errors = -load_logsumexp_grads(saved.grad_logsumexp, place, C.tile_rows)
+    passes = tl.full([], 0, tl.int32)
     is_due = tl.full([], C.kind != "backward_rows", tl.int1)
     while is_due:
-        sums = Sums(total, tl.zeros_like(delta), tl.zeros_like(delta))
+        # A later pass takes the errors out of dQ again: it adds `P * (0 * dP - error)`.
+        share_of_dp = tl.where(passes == 0, 1.0, 0.0)
+        sums = Sums(total, errors, tl.zeros_like(errors))
         if C.loops == 1:
             sums = _visit_keys(sums, tile, terms, share_of_dp, keys, values, "all", C)
         else:
             sums = _visit_keys(sums, tile, terms, share_of_dp, keys, values, "interior", C)
             sums = _visit_keys(sums, tile, terms, share_of_dp, keys, values, "edge", C)
-        total = sums.query_grads
-        errors = sums.score_grads - load_logsumexp_grads(saved.grad_logsumexp, place, C.tile_rows)
-        errors = tl.where(has_keys & (share_of_dp != 0.0), errors, 0.0)
-        delta += errors
-        terms, share_of_dp = RowTerms(terms.shift, terms.log2_sum, errors), share_of_dp * 0.0
+        total, errors = sums.query_grads, tl.where(has_keys, sums.score_grads, 0.0)
+        delta += tl.where(passes == 0, errors, 0.0)
+        terms = RowTerms(terms.shift, terms.log2_sum, errors)
+        passes += 1
 
         # They show beside small score gradients, or in a dQ from which the common part has gone.
         largest_score_grad = tl.max(tl.where(has_keys, sums.magnitudes, 0.0))
         largest_query_grad = tl.max(tl.where(has_keys, tl.max(tl.abs(total), 1), 0.0))
         error = tl.max(tl.abs(errors)) / _negligible_share(grads.dtype)
         shows = (error > largest_score_grad) | (error * common > largest_query_grad)
-        is_due = shows & (C.kind != "backward_deltas")
+        is_due = shows & (passes < MOST_PASSES) & (C.kind != "backward_deltas")
     total = tl.where(has_keys[:, None], total * operands.scoring.scale, 0.0)
     return RowTerms(terms.shift, terms.log2_sum, delta), total
 

@@ -36,6 +36,18 @@ std::optional<Refusal> layout_refusal(const Problem& problem) {
   return span_refusal("the output", default_output_layout(problem));
 }
 
+std::optional<Refusal> quirk_refusal(const Problem& problem, const AsmFile& file) {
+  if (!file.kernel.is_gfx1250()) return std::nullopt;
+  if (file.needs_whole_key_tiles && problem.keys % 256 != 0) {
+    return "this release of AITER's kernel needs Sk to be a multiple of 256";
+  }
+  const int64_t row = std::max(Layout(problem.key).row, Layout(problem.value).row);
+  if (file.needs_near_keys && (problem.keys + kRowsPastTheEnd) * row > INT32_MAX) {
+    return "this release of AITER's kernel needs the keys of a head to span under 2 GiB";
+  }
+  return std::nullopt;
+}
+
 int64_t elements_per_launch(const Problem& problem, const Layout& output) {
   const Layout query(problem.query), key(problem.key), value(problem.value);
   int64_t count = std::min(problem.batch, kLargestGridSide);
@@ -76,6 +88,7 @@ std::variant<AsmSchedule, Refusal> schedule_asm(const Problem& problem, bool mus
     auto& file = is_causal ? schedule.causal : schedule.plain;
     file = asm_file(*find_asm_kernel(kind_of(problem, is_causal, !runs.dense)));
     if (file->refusal) return *file->refusal;
+    if (auto reason = quirk_refusal(problem, *file)) return *reason;
   }
   return schedule;
 }
