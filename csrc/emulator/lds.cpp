@@ -104,7 +104,8 @@ void Lds::write(uint32_t address, const void* source, int bytes, const Clock& cl
     }
     // Only one wave's copies land in order.
     if (!copies_.empty() && copies_[at] > 0 && !(is_copying && last.waves & self)) {
-      fail("it writes LDS address ", at, " before the copy there has been waited for");
+      fail(last.waves & self ? "" : "a race: ", "it writes LDS address ", at,
+           " before the copy there has been waited for");
     }
     data_[at] = value;
     last = {now, self};

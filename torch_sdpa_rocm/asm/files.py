@@ -105,8 +105,8 @@ def _judge(file: AsmFile) -> AsmFile:
 
 
 def examine(kernel: AsmKernel) -> AsmFile:
-    if problem := setting_problem():
-        return AsmFile(kernel, "missing", problem)
+    if reason := setting_problem():
+        return AsmFile(kernel, "missing", reason)
     directory = asm_directory(kernel.architecture)
     if directory is None:
         return AsmFile(kernel, "missing", f"AITER was not found; {HOW_TO_GET_AITER}")

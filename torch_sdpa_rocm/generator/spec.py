@@ -148,6 +148,6 @@ def asm_helper_specs(architecture: str, backward_dtypes: Iterable[str] = ()) -> 
         KernelSpec(dtype, 128, 128, kind=kind)
         for dtype in backward_dtypes
         if dtype == "bf16" or (dtype == "fp16" and is_gfx9)
-        for kind in ("backward_asm_rows", for_query, "backward_asm_keys")
+        for kind in ("backward_asm_rows", for_query, "backward_asm_keys", "backward_deltas", *REDO)
     ]
     return prepare + finish + backward

@@ -53,8 +53,7 @@ class Row:
 MOVING_TILES = Tiles(rows=64, keys=0, warps=4, stages=1, waves_per_simd=0, descriptors=0, loops=1)
 FIXED_TILES = {
     "asm_prepare": replace(MOVING_TILES, rows=256),
-    # It seldom computes, so its tile of keys is the smallest.
-    "asm_finish": replace(MOVING_TILES, rows=128, keys=32, waves_per_simd=1),
+    "asm_finish": replace(MOVING_TILES, rows=512, keys=32),
     "order_by_length": replace(MOVING_TILES, warps=1),
     "open_queue": replace(MOVING_TILES, warps=1),
     "backward_end": replace(MOVING_TILES, waves_per_simd=8),  # All its workgroups run at once.

@@ -241,6 +241,11 @@ class Constants:
         return replace(self, packed=True)
 
     @property
+    def for_redoing(self) -> "Constants":
+        """Registers for more rows at a time would slow the calls that redo nothing."""
+        return replace(self, tile_rows=16 * self.waves)
+
+    @property
     def transposed(self) -> "Constants":
         return replace(self, tile_rows=self.tile_keys, tile_keys=self.tile_rows)
 

@@ -17,29 +17,11 @@ from .arguments import (
     StridedValues,
     symbol_of,
 )
-from .asm_shares import Share, clear_the_rest, find_any_place, share_of
-from .bounds import Sequence
+from .asm_shares import Share, clear_the_rest, find_any_place, narrowed, share_of
 from .gradients import Saved
 from .one_pass import NO_GRADIENT, UNSOUND, store_grade, write_one_pass_terms
 from .schedule import Place, key_rows, query_rows
 from .tiles import load_tile, store_tile, zero_tile
-
-
-@triton.jit
-def _narrowed(place: Place, begin: tl.tensor, end: tl.tensor) -> Place:
-    """As if the tile began at row `begin`, and the sequence's live rows ended at `end`."""
-    whole = place.sequence
-    return Place(
-        place.batch,
-        place.number,
-        place.head,
-        begin,
-        Sequence(end, whole.key_start, whole.key_length, whole.band_low, whole.band_high),
-        place.query_origin,
-        place.queries,
-        place.key_origin,
-        place.keys,
-    )
 
 
 @triton.jit(repr=symbol_of)
@@ -85,7 +67,7 @@ def backward_asm_rows(
         grade += UNSOUND
     elif begin < end:
         saved = Saved(output, residual, logsumexp, grad_output, grad_logsumexp)
-        rows = _narrowed(place, begin, end)
+        rows = narrowed(place, begin, end)
         grade = write_one_pass_terms(saved, terms, shifts, deltas, rows, shape, C)
         sums = query_rows(accumulator, place, place.head, begin, end)
         store_tile(sums, zero_tile(C.tile_rows, C.head_dim), C.head_dim)

@@ -17,7 +17,7 @@ from .arguments import (
     Slice,
     symbol_of,
 )
-from .asm_shares import clear_the_rest, find_any_place, share_of
+from .asm_shares import clear_the_rest, find_any_place, narrowed, share_of
 from .bounds import banded_sequence, key_span, load_sequence
 from .forward import attend, store_results
 from .schedule import logsumexps_of_tile, query_rows, values_of_head
@@ -135,14 +135,19 @@ def asm_finish(
     values = tl.load(source, has_keys & ~share.is_too_long, float("-inf"))
     # A NaN fails this too, and so does the -inf that the kernels store for one.
     is_sound = tl.abs(values) <= LARGEST_SOUND_LOGSUMEXP
-    logsumexps = logsumexps_of_tile(logsumexp, place, shape)
     if tl.max((has_keys & ~is_sound).to(tl.int32)) == 0:
-        tl.store(logsumexps + offsets, values, rows < place.queries)
+        tl.store(
+            logsumexps_of_tile(logsumexp, place, shape) + offsets, values, rows < place.queries
+        )
         all_rows = query_rows(output, place, place.head, 0, place.queries)
         clear_the_rest(all_rows, place.first, share.first, share.end, C)
     else:
-        span = key_span(place.sequence, place.first, C.tile_rows, C.tile_keys, 1)
         operands = Operands(query, key, value, bias, scoring, dropout)
-        redone, row_logsumexps = attend(place, span, operands, shape, C)
-        outputs = query_rows(output, place, place.head, place.first, place.queries)
-        store_results(outputs, logsumexps, redone, row_logsumexps, C)
+        SMALL: tl.constexpr = C.for_redoing
+        last = tl.minimum(place.first + C.tile_rows, place.queries)
+        for first in tl.range(place.first, last, SMALL.tile_rows, disable_licm=True):
+            part = narrowed(place, first, place.sequence.query_length)
+            span = key_span(part.sequence, first, SMALL.tile_rows, C.tile_keys, 1)
+            redone, sums = attend(part, span, operands, shape, SMALL)
+            outputs = query_rows(output, part, part.head, first, part.queries)
+            store_results(outputs, logsumexps_of_tile(logsumexp, part, shape), redone, sums, SMALL)

@@ -85,11 +85,29 @@ def find_any_place(
 
 
 @triton.jit
+def narrowed(place: Place, begin: tl.tensor, end: tl.tensor) -> Place:
+    """As if the tile began at row `begin`, and the sequence's live rows ended at `end`."""
+    whole = place.sequence
+    return Place(
+        place.batch,
+        place.number,
+        place.head,
+        begin,
+        Sequence(end, whole.key_start, whole.key_length, whole.band_low, whole.band_high),
+        place.query_origin,
+        place.queries,
+        place.key_origin,
+        place.keys,
+    )
+
+
+@triton.jit
 def _clear(matrix: Matrix, begin: tl.tensor, end: tl.tensor, C: tl.constexpr) -> None:
-    if begin < end:
-        data = matrix.data + begin.to(tl.int64) * matrix.row_stride
-        zeros = zero_tile(C.tile_rows, C.value_dim)
-        store_tile(Matrix(data, matrix.row_stride, end - begin), zeros, C.value_dim)
+    ROWS: tl.constexpr = 64
+    for first in range(begin, end, ROWS):
+        data = matrix.data + tl.cast(first, tl.int64) * matrix.row_stride
+        zeros = zero_tile(ROWS, C.value_dim)
+        store_tile(Matrix(data, matrix.row_stride, end - first), zeros, C.value_dim)
 
 
 @triton.jit

@@ -92,7 +92,9 @@ def backward_bias(
                         input_precision="ieee",
                     )
                     of_head = terms_of_head(terms, batch, head, shape)
-                    row_terms = load_row_terms(of_head, rows, sequence.query_length, shape, True)
+                    row_terms = load_row_terms(
+                        of_head, first_row, sequence.query_length, shape, C.tile_rows, True
+                    )
                     scores = scale_scores(products, scoring, C)
                     scores = apply_bias(
                         scores, bias_of_head(bias, batch, head), rows, live, first_key, highest, C

@@ -71,7 +71,9 @@ def _visit_rows(
             queries, first_row - span.first, C.head_dim, C, WHICH != "interior"
         )
         grad_tile = read_stream(grads, first_row - span.first, C.value_dim, C, WHICH != "interior")
-        terms = load_row_terms(head.terms, rows, span.end, tile.shape, WHICH != "interior")
+        terms = load_row_terms(
+            head.terms, first_row, span.end, tile.shape, C.tile_keys, WHICH != "interior"
+        )
         if C.bias_layout != "none":
             # A bias can leave a row of the span without keys, and a zero weight stops no NaN.
             has_keys = (terms.shift != float("inf"))[:, None]

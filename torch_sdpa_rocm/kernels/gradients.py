@@ -117,13 +117,20 @@ def store_row_terms(terms: RowTerms, data: tl.tensor, place: Place, shape: Shape
 
 @triton.jit
 def load_row_terms(
-    head: tl.tensor, rows: tl.tensor, end: tl.tensor, shape: Shape, CLIP: tl.constexpr
+    head: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    shape: Shape,
+    ROWS: tl.constexpr,
+    CLIP: tl.constexpr,
 ) -> RowTerms:
-    live = rows < end if CLIP else tl.full(rows.shape, True, tl.int1)
+    # With `first` in the scalar part of the addresses, the lanes' part is the same in every step.
+    offsets, shifts = tl.arange(0, ROWS), head + first
+    live = offsets < end - first if CLIP else tl.full([ROWS], True, tl.int1)
     return RowTerms(
-        tl.load(head + rows, live, float("inf")),
-        tl.load(head + shape.queries + rows, live, 0.0),
-        tl.load(head + 2 * shape.queries + rows, live, 0.0),
+        tl.load(shifts + offsets, live, float("inf")),
+        tl.load(shifts + shape.queries + offsets, live, 0.0),
+        tl.load(shifts + 2 * shape.queries + offsets, live, 0.0),
     )
 
 

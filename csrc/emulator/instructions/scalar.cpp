@@ -176,6 +176,9 @@ void add_floats(Table& table) {
   table.add("s_cvt_u32_f32", scalar([](float a) { return to_uint32(a); }));
   table.add("s_cmp_lt_f32", scalar([](float a, float b) { return a < b; }));
   table.add("s_cmp_gt_f32", scalar([](float a, float b) { return a > b; }));
+  table.add("s_cmp_eq_f32", scalar([](float a, float b) { return a == b; }));
+  table.add("s_cmp_ngt_f32", scalar([](float a, float b) { return !(a > b); }));
+  table.add("s_cmp_nlt_f32", scalar([](float a, float b) { return !(a < b); }));
   table.add("s_cmp_neq_f32", scalar([](float a, float b) { return a != b; }));
   // The vector unit runs these on scalar registers.
   table.add("v_s_rcp_f32", scalar([](float a) { return flushed(1 / flushed(a)); }));
