@@ -27,9 +27,15 @@ from torch_sdpa_rocm.testing._audit import audit_kernel
 
 # The wheel's files for gfx942 take other arguments.
 GFX9 = [("wheel", "gfx950", 128), ("checkout", "gfx942", 128), ("checkout", "gfx950", 128)]
+GFX950 = [place for place in GFX9 if "gfx950" in place]
 EVERY = [*GFX9, ("checkout", "gfx1250", 128)]
 NAMES = ("query", "key", "value")
-DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+WITH_DTYPES = pytest.mark.parametrize(
+    ("asm", "dtype"),
+    [(place, torch.bfloat16) for place in GFX9] + [(place, torch.float16) for place in GFX950],
+    ids=str,
+    indirect=["asm"],
+)
 
 
 @pytest.fixture
@@ -69,8 +75,7 @@ def check(asm, inputs, *, uses=(True, True), layout=None, launches=1, **options)
     assert gradient_inaccuracy(gradients, grads, **arguments) is None
 
 
-@on(GFX9)
-@DTYPES
+@WITH_DTYPES
 @pytest.mark.parametrize("mask", MASKS)
 def test_dense(asm, mask, dtype):
     for queries, keys in [(641, 641), (70, 530), (530, 33)]:
@@ -105,8 +110,7 @@ def test_dense_rows_without_keys(asm, keys):
     check(asm, asm.inputs(2, 4, 107, keys, key_heads=2), **BOTTOM_RIGHT)
 
 
-@on(GFX9)
-@DTYPES
+@WITH_DTYPES
 @pytest.mark.parametrize("mask", MASKS)
 def test_padded(asm, mask, dtype):
     lengths = {
@@ -143,7 +147,7 @@ def test_training_chooses_asm_unasked(asm, options):
     assert len(backward_launches(asm)) == 1
 
 
-@on([place for place in GFX9 if "gfx950" in place])  # gfx942's fp16 kernels must be forced.
+@on(GFX950)
 def test_fp16_follows_a_generated_forward(asm):
     check_gradients(*asm.inputs(1, 1, 130, dtype=torch.float16), is_causal=True)
     forward, _, backward, *_ = asm.emulation.launches
@@ -221,8 +225,7 @@ def test_offsets_near_32_bits(asm, batch, rows, strides, launches):
         check(asm, inputs, layout=spread, launches=launches, **options)
 
 
-@on(GFX9)
-@DTYPES
+@WITH_DTYPES
 @pytest.mark.parametrize("mask", MASKS)
 def test_keys_past_the_end_get_no_weight_when_all_scores_are_far_below_zero(asm, mask, dtype):
     for options in ({}, {"key_lengths": [27]}):
@@ -279,7 +282,7 @@ def test_random_calls(asm):
     check_drawn()
 
 
-@pytest.mark.parametrize(("chip", "count"), [("gfx942", 6), ("gfx950", 6), ("gfx1250", 3)])
+@pytest.mark.parametrize(("chip", "count"), [("gfx942", 3), ("gfx950", 6), ("gfx1250", 3)])
 def test_a_bundle_for_training_holds_the_helpers_and_they_pass_the_audit(chip, count):
     skip_unless_buildable(chip)
     parser = argparse.ArgumentParser()

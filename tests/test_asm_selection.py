@@ -140,7 +140,7 @@ class WentGenerated(Exception):
 
 
 def only_asm_helpers(hip, architecture, spec):
-    if "asm" not in spec:
+    if not re.search("asm|redo|deltas", spec):
         raise WentGenerated
     return hip.find_kernel(architecture, spec)
 
@@ -200,14 +200,14 @@ def test_backward_table(hip, capfd, monkeypatch):
     assert_expected_inline(
         "\n".join(rows),
         """\
-dense: asm_rows bf16 asm_query
-causal: asm_rows bf16_causal_br asm_query
-grouped heads: asm_rows bf16 asm_query asm_keys
-top left, Sq > Sk: asm_rows bf16_causal asm_query
-top left, Sq < Sk: asm_rows bf16_causal_br asm_query asm_keys
-key_lengths: asm_rows asm_prepare bf16_group asm_query asm_keys
-key_lengths, causal: asm_rows asm_prepare bf16_causal_group asm_query asm_keys
-both lengths, causal: asm_rows asm_prepare bf16_causal_br_group asm_query asm_keys
+dense: deltas asm_rows bf16 asm_query redo_query redo_keys
+causal: deltas asm_rows bf16_causal_br asm_query redo_query redo_keys
+grouped heads: deltas asm_rows bf16 asm_query asm_keys redo_query redo_keys
+top left, Sq > Sk: deltas asm_rows bf16_causal asm_query redo_query redo_keys
+top left, Sq < Sk: deltas asm_rows bf16_causal_br asm_query asm_keys redo_query redo_keys
+key_lengths: deltas asm_rows asm_prepare bf16_group asm_query asm_keys redo_query redo_keys
+key_lengths, causal: deltas asm_rows asm_prepare bf16_causal_group asm_query asm_keys redo_query redo_keys
+both lengths, causal: deltas asm_rows asm_prepare bf16_causal_br_group asm_query asm_keys redo_query redo_keys
 diagonal_offsets: AITER's backward kernels need a diagonal through the first key or the last
 fp32: AITER has no backward kernel for float32 with D 128 and Dv 128 on gfx950
 D 64: AITER has no backward kernel for bfloat16 with D 64 and Dv 64 on gfx950

@@ -13,7 +13,7 @@ from support.checks import check_call, random_inputs
 from support.compiler_faults import ABORT_IF_PIPELINED, plant
 from support.processes import run_python, start
 from torch_sdpa_rocm._extension import native
-from torch_sdpa_rocm.generator import compiler_process
+from torch_sdpa_rocm.generator import compiler_process, installed_triton, store
 from torch_sdpa_rocm.generator.kernel import write_kernel
 from torch_sdpa_rocm.generator.spec import OPENING, ORDERING, KernelSpec
 from torch_sdpa_rocm.generator.store import build_kernel, find_kernel
@@ -89,6 +89,17 @@ def test_a_pipelined_build_that_aborts_gives_way_to_one_without(monkeypatch, tmp
     monkeypatch.setenv("SDPA_ROCM_CACHE_DIR", str(tmp_path / "empty"))
     with pytest.raises(UserWarning, match=reason):
         find_kernel("gfx950", PIPELINED)
+
+
+@pytest.mark.parametrize(("version", "stages"), [("3.7.0+amd.rocm7.0.0", 1), ("3.7.0", 2)])
+def test_amds_triton_gets_no_pipelined_loop_for_gfx950(monkeypatch, tmp_path, version, stages):
+    (metadata := tmp_path / f"triton-{version}.dist-info").mkdir()
+    (metadata / "METADATA").write_text(f"Name: triton\nVersion: {version}\n")
+    monkeypatch.setattr(
+        installed_triton, "_folder_and_release", lambda: (tmp_path / "triton", "3.7.0")
+    )
+    monkeypatch.setattr(store, "compile_in_child", lambda spec, target, tiles: tiles)
+    assert store._compile("gfx950", PIPELINED).stages == stages
 
 
 @pytest.mark.parametrize(

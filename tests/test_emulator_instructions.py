@@ -83,6 +83,7 @@ CASES = {
     "literal_is_signed": ("gfx942", "v_mov_b64 v[4:5], 0\n v_cmp_lt_i64 vcc, 0x80000000, v[4:5]\n v_cndmask_b32 v2, 0, v0, vcc", lambda n: n),
     "median": ("gfx942", "v_add_u32 v3, -9, v0\n v_med3_i32 v2, v3, 5, -4\n v_add_u32 v2, 4, v2", lambda n: min(max(n - 9, -4), 5) + 4),
     "largest_is_unsigned": ("gfx950", "v_add_u32 v3, -9, v0\n v_max3_u32 v2, 20, v3, 30\n v_and_b32 v2, 63, v2", lambda n: n + 55 if n < 9 else max(n - 9, 30)),
+    "bf16_constant_is_the_upper_half": ("gfx1250", "v_mov_b32 v3, 0x4040\n v_fma_mix_f32_bf16 v2, v3, 2.0, 0 op_sel:[0,1,0] op_sel_hi:[1,1,0]\n v_cvt_u32_f32 v2, v2", lambda n: 6),
     "carry": ("gfx942", "v_add_co_u32 v3, vcc, -8, v0\n v_addc_co_u32 v2, vcc, 0, v2, vcc", lambda n: 99 + (n >= 8)),
     "buffer_range_by_dword": ("gfx942", "s_mov_b64 s[8:9], s[6:7]\n s_mov_b32 s10, 40\n s_mov_b32 s11, 0x20000\n buffer_load_dwordx2 v[2:3], v1, s[8:11], 8 offen\n v_add_u32 v2, v2, v3", lambda n: 2 * n + 5 if n < 7 else 9 * (n == 7)),
     "pack_toward_zero": ("gfx942", "v_mov_b32 v3, 0xbf803fff\n v_mov_b32 v4, 0x49000000\n v_cvt_pkrtz_f16_f32 v2, v3, v4", lambda n: 0x7BFF_BC01),

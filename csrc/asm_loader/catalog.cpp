@@ -60,11 +60,12 @@ struct BackwardFamily {
   uint32_t tile_keys, threads;
 };
 
+// gfx942's fp16 kernels are left out. They round toward zero, so an overflow would give 65504,
+// which a loss scaler cannot see.
 void add_backward_kernels(std::vector<AsmKernel>& kernels) {
   // clang-format off
   const BackwardFamily families[] = {
       {"gfx942",  "bf16", "rtne_psskddv", 192, 256},
-      {"gfx942",  "fp16", "psskddv",      192, 256},
       {"gfx950",  "bf16", "psskddv",      256, 256},
       {"gfx950",  "fp16", "psskddv",      256, 256},
       {"gfx1250", "bf16", "pssk",         128, 128},

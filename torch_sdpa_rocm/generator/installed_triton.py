@@ -4,6 +4,7 @@ A fork while another thread imported it would leave the child waiting for that i
 """
 
 import re
+from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -42,6 +43,14 @@ def compiler_identity() -> str:
     folder, release = _folder_and_release()
     library_bytes = sum(path.stat().st_size for path in folder.glob("_C/libtriton*.so"))
     return f"triton-{release}-{library_bytes}"
+
+
+def miscompiles_pipelines(architecture: str) -> bool:
+    """AMD's builds of 3.7 abort on some such loops, and get others wrong (ROCm/aiter PR 4163)."""
+    if (architecture, triton_version()) != ("gfx950", (3, 7)):
+        return False
+    beside = distributions(path=[str(_folder_and_release()[0].parent)])
+    return any("triton" in found.name and "+amd" in found.version for found in beside)
 
 
 def why_not_buildable(spec: KernelSpec) -> str | None:

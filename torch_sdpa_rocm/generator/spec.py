@@ -147,7 +147,7 @@ def asm_helper_specs(architecture: str, backward_dtypes: Iterable[str] = ()) -> 
     backward = [
         KernelSpec(dtype, 128, 128, kind=kind)
         for dtype in backward_dtypes
-        if dtype == "bf16" or (dtype == "fp16" and is_gfx9)
+        if dtype == "bf16" or (dtype == "fp16" and architecture == "gfx950")
         for kind in ("backward_asm_rows", for_query, "backward_asm_keys", "backward_deltas", *REDO)
     ]
     return prepare + finish + backward

@@ -9,7 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from .compiler_process import CompilerFailed, compile_in_child
-from .installed_triton import compiler_identity, has_triton, why_not_buildable
+from .installed_triton import (
+    compiler_identity,
+    has_triton,
+    miscompiles_pipelines,
+    why_not_buildable,
+)
 from .kernel import (
     Kernel,
     UnusableKernelFile,
@@ -59,12 +64,13 @@ def stale_caches() -> list[Path]:
 def _compile(architecture: str, spec: KernelSpec) -> Kernel:
     target = find_target(architecture)
     tiles = choose_tiles(spec, target)
+    if spec.kind not in TUNED_KINDS and miscompiles_pipelines(architecture):
+        tiles = replace(tiles, stages=1)
     try:
         return compile_in_child(spec, target, tiles)
     except CompilerFailed as failure:
         if spec.kind in TUNED_KINDS or tiles.stages == 1:
             raise
-        # AMD's own builds of Triton 3.7 abort on some pipelined gfx950 loops.
         kernel = compile_in_child(spec, target, replace(tiles, stages=1))
         return replace(kernel, pipelining_failure=str(failure))
 

@@ -191,13 +191,13 @@ def _differentiate(
     while is_due:
         # A later pass takes the errors out of dQ again: it adds `P * (0 * dP - error)`.
         share_of_dp = tl.where(passes == 0, 1.0, 0.0)
-        sums = Sums(total, errors, tl.zeros_like(errors))
+        sums = Sums(total, tl.zeros_like(delta), tl.zeros_like(delta))
         if C.loops == 1:
             sums = _visit_keys(sums, tile, terms, share_of_dp, keys, values, "all", C)
         else:
             sums = _visit_keys(sums, tile, terms, share_of_dp, keys, values, "interior", C)
             sums = _visit_keys(sums, tile, terms, share_of_dp, keys, values, "edge", C)
-        total, errors = sums.query_grads, tl.where(has_keys, sums.score_grads, 0.0)
+        total, errors = sums.query_grads, tl.where(has_keys, errors + sums.score_grads, 0.0)
         delta += tl.where(passes == 0, errors, 0.0)
         terms = RowTerms(terms.shift, terms.log2_sum, errors)
         passes += 1

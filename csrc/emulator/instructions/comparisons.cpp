@@ -9,7 +9,7 @@ namespace {
 template <typename T, typename Predicate>
 void add_predicate(Table& table, const std::string& name) {
   table.add("v_cmp_" + name, lanewise([](T a, T b) -> bool { return Predicate{}(a, b); }));
-  if constexpr (sizeof(T) == 4 && std::is_integral_v<T>) {
+  if constexpr (sizeof(T) == 4) {
     table.add("v_cmpx_" + name, lanewise([](T a, T b) { return StaysActive{Predicate{}(a, b)}; }));
   }
 }
@@ -18,6 +18,8 @@ template <typename Predicate>
 void add_negated(Table& table, const std::string& name) {
   table.add("v_cmp_n" + name + "_f32",
             lanewise([](float a, float b) { return !Predicate{}(a, b); }));
+  table.add("v_cmpx_n" + name + "_f32",
+            lanewise([](float a, float b) { return StaysActive{!Predicate{}(a, b)}; }));
 }
 
 // The bits are for two kinds of NaN, then for the kinds of number from -inf up to inf.

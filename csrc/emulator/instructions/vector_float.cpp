@@ -62,6 +62,11 @@ Lanes mixed_fma(Wave& wave, const Instruction& instruction) {
     Operand operand = instruction[i + 1];
     const bool is_narrow = modifiers.op_sel_hi.value_or(0) >> i & 1;
     if (is_narrow) {
+      // A bf16 constant is the upper half of the fp32 one (llvm-project pull request 183487).
+      if (std::is_same_v<Narrow, BFloat16> && operand.kind == Operand::Kind::Real) {
+        operand.kind = Operand::Kind::Integer;
+        operand.integer = bits_of(operand.real);
+      }
       operand.bits = 16;
       operand.shift = 16 * (modifiers.op_sel >> i & 1);
     }

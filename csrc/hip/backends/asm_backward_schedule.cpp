@@ -69,9 +69,6 @@ std::variant<AsmBackwardSchedule, Refusal> schedule_asm_backward(const Problem& 
                .is_fp16 = problem.query.scalar_type() == at::kHalf};
   if (auto reason = kind_refusal(problem, kind)) return *reason;
   if (auto reason = feature_refusal(problem)) return *reason;
-  if (must_be_faster && kind.is_fp16 && kind.architecture == "gfx942") {
-    return "AITER's fp16 kernels for gfx942 round toward zero, which hides an overflow";
-  }
   if (at::globalContext().deterministicAlgorithms()) {
     return "AITER's kernels add up dQ in no fixed order, and deterministic algorithms are on";
   }

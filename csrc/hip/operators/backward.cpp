@@ -52,7 +52,7 @@ struct PaddedKernel {
   static Returned run(Optional grad_output, Optional grad_logsumexp, Required output,
                       Required logsumexp, Wanted wanted, Arguments... arguments,
                       Optional residual) {
-    const auto adopted = adopt(noted_choices(logsumexp).value_or(current_choices()));
+    const auto adopted = adopt(choices_for_backward(logsumexp));
     const Call call{arguments...};
     const Problem problem = validate(call);
     const at::IntArrayRef bias_sizes =
@@ -74,7 +74,7 @@ struct PackedKernel {
   static Returned run(Optional grad_output, Optional grad_logsumexp, Required output,
                       Required logsumexp, Wanted wanted, Arguments... arguments,
                       Optional residual) {
-    const auto adopted = adopt(noted_choices(logsumexp).value_or(current_choices()));
+    const auto adopted = adopt(choices_for_backward(logsumexp));
     const Problem problem = validate(PackedCall{arguments...});
     const Results saved{as_one_element(output), logsumexp.unsqueeze(0),
                         residual ? residual->unsqueeze(0) : at::Tensor()};

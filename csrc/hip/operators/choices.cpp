@@ -37,11 +37,13 @@ void note_choices(const at::Tensor& logsumexp) {
   by_storage.emplace(logsumexp.storage().getWeakStorageImpl(), choices);
 }
 
-std::optional<Choices> noted_choices(const at::Tensor& logsumexp) {
-  if (!logsumexp.has_storage()) return std::nullopt;
+Choices choices_for_backward(const at::Tensor& logsumexp) {
+  const Choices own = current_choices();
+  if (!logsumexp.has_storage()) return own;
   const std::lock_guard lock(notes().mutex);
   const auto note = notes().by_storage.find(logsumexp.storage().getWeakStorageImpl());
-  return note == notes().by_storage.end() ? std::nullopt : std::optional(note->second);
+  if (note == notes().by_storage.end()) return own;
+  return {note->second.stand_in, own.backend ? own.backend : note->second.backend};
 }
 
 }  // namespace sdpa_rocm

@@ -28,6 +28,8 @@ inline auto adopt(const Choices& choices) {
 // A compiled graph hands nothing but tensors from forward to backward. So the thread's choices, if
 // it has any, are noted under the logsumexp for as long as its storage lives.
 void note_choices(const at::Tensor& logsumexp);
-std::optional<Choices> noted_choices(const at::Tensor& logsumexp);
+
+// The noted ones, unless this thread forces a backend of its own.
+Choices choices_for_backward(const at::Tensor& logsumexp);
 
 }  // namespace sdpa_rocm
