@@ -228,8 +228,8 @@ def varlen_attention(
         cu_seqlens_q: `[B + 1]` rising integers. Sequence b has the queries from entry b up to
             entry b + 1. Tokens outside all sequences are padding.
         cu_seqlens_k: The same for the keys.
-        max_seqlen_q: At least the most queries in one sequence.
-        max_seqlen_k: At least the most keys in one sequence.
+        max_seqlen_q: The most queries in one sequence, or more.
+        max_seqlen_k: The most keys in one sequence, or more.
 
     Returns:
         The output `[Tq, Hq, Dv]` and the float32 logsumexp `[Hq, Tq]`.
