@@ -31,6 +31,7 @@ def test_results_and_gradients(asm, gaps, is_causal):
     lengths = [129, 0, 1, 270, 70, 3], [129, 9, 260, 64, 0, 3]
     check_packed(*lengths, dim=128, gaps=gaps, is_causal=is_causal)
     assert passes(asm) == ["fwd", "bwd"]  # Training takes our own forward.
+    assert asm.emulation._stream.launches[-1].matrix_instructions == 0  # Padding is not redone.
 
 
 def results_and_gradients(inputs, grad, offsets, longest_query, longest_key, **options):

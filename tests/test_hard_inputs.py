@@ -49,6 +49,11 @@ def check(inputs, wanted=NAMES, attend=attention, **options):
     return found
 
 
+def query_gradient(inputs, **options):
+    arguments = dict(zip(NAMES, inputs, strict=True), **with_tensors(options))
+    return gradients_of(attention, (torch.randn_like(inputs[0]), None), NAMES, **arguments)["query"]
+
+
 def products_by_kernel(asm):
     return {
         launch.kernel.partition("_bf16")[0]: launch.matrix_instructions
@@ -109,7 +114,18 @@ def test_a_sink_in_a_packed_batch(backend):
     check(with_a_sink(8, 150, heads=2), attend=packed)
 
 
+def with_a_zero_in_the_sinks_value(dim):
+    """That element of the output is inexact, though rounding takes nothing that matters."""
+    _, _, value = inputs = with_a_sink(16, dim=dim)
+    value[:, :, 0, 5] = 0
+    return inputs
+
+
 def check_few_keys(dim):
+    for _ in range(6):
+        _, key, _ = inputs = random_inputs(queries=200, dim=dim)
+        key[:, :, 1] = key[:, :, 0]
+        assert query_gradient(inputs, key_lengths=[2]).abs().max() <= 1e-6
     for length in (2, 2, 2, 1):
         check(random_inputs(queries=200, dim=dim), key_lengths=[length])
 
@@ -121,14 +137,15 @@ def test_few_keys_in_a_long_batch(backend):
 def test_few_keys_with_aiter(asm):
     if asm.takes_lengths:
         check_few_keys(128)
-    for strength in (16, 32):
-        check(with_a_sink(strength, dim=128))
+    for inputs in (with_a_sink(32, dim=128), with_a_zero_in_the_sinks_value(128)):
+        check(inputs)
         assert was_redone(asm)
 
 
 @pytest.mark.parametrize("strength", [13, 16, 32])
 def test_a_key_that_takes_all_the_weight(backend, strength):
     check(with_a_sink(strength, 150))
+    check(with_a_zero_in_the_sinks_value(64))
 
 
 @pytest.mark.parametrize("dim", [64, 128])
@@ -136,14 +153,8 @@ def test_identical_keys_give_no_gradient_to_the_query(backend, dim):
     for _ in range(4):
         _, key, _ = inputs = random_inputs(queries=64, keys=2, dim=dim)
         key[:, :, 1] = key[:, :, 0]
-        found = gradients_of(
-            attention,
-            (torch.randn_like(inputs[0]), None),
-            NAMES,
-            **dict(zip(NAMES, inputs, strict=True)),
-        )
         # What the CPU's fp32 sums leave is below any gradient's last bit.
-        assert found["query"].abs().max() <= (0 if backend.name == "generated" else 1e-6)
+        assert query_gradient(inputs).abs().max() <= (0 if backend.name == "generated" else 1e-6)
 
 
 def with_common_parts(dim):
@@ -216,6 +227,16 @@ def test_huge_scores(backend):
 def test_huge_scores_with_aiter(asm):
     check_huge_scores(160 if asm.takes_lengths else 256, 128)
     assert was_redone(asm)
+
+
+def test_huge_negative_scores_before_ordinary_ones(asm):
+    """In a few rows AITER's sum of weights stays finite, and its sum of values does not."""
+    for _ in range(3):
+        query, key, _ = inputs = random_inputs(queries=256, keys=512, dim=128)
+        query[..., 0], query[..., 1] = 1.3e5 + 6e4 * torch.rand(256), 1000 * torch.rand(256)
+        key[..., :2], key[:, :, :256, 0] = 0, -2.8e5
+        key[:, :, 0, :2] = torch.tensor([-1.4e5, -1000])
+        assert_accurate(attention(*inputs), *inputs)
 
 
 def test_ordinary_inputs_cost_the_kernels_that_redo_no_product(asm):

@@ -1,11 +1,11 @@
 """Backward as PyTorch sees it: compilation, transforms, counters, and where it runs."""
 
-import contextlib
 import re
 
 import pytest
 import torch
 import torch.utils.checkpoint
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 from support.aiter import chip_directory
@@ -254,8 +254,6 @@ def test_a_compiled_backward_runs_where_its_forward_ran(is_packed):
 @pytest.mark.gpu
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_a_gpus_backward_keeps_the_forced_backend(is_compiled):
-    """Inside the block that also holds for a forward that is recomputed."""
-
     def recomputed(*inputs):
         return torch.utils.checkpoint.checkpoint(loss, *inputs, use_reentrant=False)
 
@@ -270,8 +268,8 @@ def test_a_gpus_backward_keeps_the_forced_backend(is_compiled):
     native.set_kernel_source(refuse)
     try:
         with use_backend("reference"):
-            inside, later = torch.autograd.grad(saving(*inputs), inputs), plain(*inputs)
-        torch.testing.assert_close(torch.autograd.grad(later, inputs), inside)
+            totals = saving(*inputs), plain(*inputs)
+        torch.testing.assert_close(*(torch.autograd.grad(total, inputs) for total in totals))
     finally:
         native.set_kernel_source(kernel_for_dispatcher)
 
@@ -284,19 +282,47 @@ def test_opcheck_with_a_residual(is_packed):
     torch.library.opcheck(operator, packed if is_packed else inputs)
 
 
-def test_a_graph_that_keeps_a_residual_is_right_on_any_backend(monkeypatch):
-    """It is traced once. AITER's forward keeps none, and backward must not trust what is there."""
+def test_backward_does_not_trust_the_residual_of_a_forward_that_keeps_none(monkeypatch):
     query, key, _ = inputs = random_inputs(queries=256, dim=128)
     query[..., 0], key[..., 0], key[:, :, 0, 0] = 10, 0, 10
     arguments = dict(zip(("query", "key", "value"), inputs, strict=True))
-    compiled, grads = torch.compile(attention, fullgraph=True), (torch.randn_like(query), None)
     monkeypatch.setenv("AITER_ASM_DIR", str(chip_directory("wheel", "gfx950")))
-    for choice, redoes in ((contextlib.nullcontext(), False), (use_backend("asm"), True)):
-        with emulate("gfx950") as chip, choice:
-            found = gradients_of(compiled, grads, list(arguments), **arguments)
+
+    def on_aiter(**arguments):
+        with monkeypatch.context() as patch:
+            patch.setenv("SDPA_ROCM_BACKEND", "asm")
+            return attention(**arguments)
+
+    compiled, grads = torch.compile(attention, fullgraph=True), (torch.randn_like(query), None)
+    for attend, redoes in ((compiled, False), (on_aiter, True)):
+        with emulate("gfx950") as chip:
+            found = gradients_of(attend, grads, list(arguments), **arguments)
         assert gradient_inaccuracy(found, grads, **arguments) is None
         assert not any("deltas" in name for name in chip.launches)
         assert (chip._stream.launches[-1].matrix_instructions > 0) == redoes
+
+
+@pytest.mark.parametrize("how", ["eager", "reentrant", "compiled"])
+def test_a_checkpoint_is_recomputed_where_it_first_ran(how):
+    def saving(*inputs):
+        return torch.utils.checkpoint.checkpoint(loss, *inputs, use_reentrant=how == "reentrant")
+
+    step = torch.compile(saving, backend="aot_eager") if how == "compiled" else saving
+    inputs = leaves(queries=130, dim=128)  # These save a residual.
+    with emulate("gfx950") as chip:
+        on_the_chip = step(*inputs)
+        with use_backend("reference"):
+            forced = step(*inputs)
+    (on_the_chip + forced).backward()
+    kinds = ["forward_pingpong"] * 2 + ["backward_query", "backward_keys"]
+    assert chip.launches == [f"{kind}_bf16_d128" for kind in kinds]
+
+
+def test_a_traced_graph_that_saves_a_residual_is_differentiable():
+    inputs = leaves(queries=130, dim=128)
+    graph = make_fx(lambda *inputs: loss(*inputs))(*inputs)
+    assert "attention_forward" in graph.code
+    assert_same(*(torch.autograd.grad(f(*inputs), inputs) for f in (graph, loss)))
 
 
 def test_cpu_memory_is_linear_in_the_length():

@@ -58,7 +58,7 @@ def use_backend(name: str) -> Iterator[None]:
     """
     previous = native.exchange_forced_backend(name)
     try:
-        # A GPU's backward would run on another thread, and with it all that is recomputed.
+        # A reentrant checkpoint makes new nodes in backward, which another thread would not log.
         with torch.autograd.set_multithreading_enabled(False):
             yield
     finally:

@@ -22,6 +22,7 @@ from .bounds import banded_sequence, key_span, load_sequence
 from .forward import attend, store_results
 from .schedule import logsumexps_of_tile, query_rows, values_of_head
 from .scores import Operands
+from .tiles import Matrix, load_tile
 
 # AITER's kernels round `maximum * scale`, which overflows their weights from about 1e9 on.
 LARGEST_SOUND_LOGSUMEXP = tl.constexpr(2.0**20)
@@ -89,6 +90,17 @@ def asm_prepare(
             tl.store(arrays + 3 * size + elements, key_origin + sequence.key_start, mask=exists)
 
 
+@triton.jit
+def _is_finite(outputs: Matrix, C: tl.constexpr) -> tl.tensor:
+    """Early keys with huge negative scores can overflow the output and leave the sum sound."""
+    ROWS: tl.constexpr = 128
+    # Times 0, an infinity is NaN too.
+    sums = tl.zeros([ROWS], tl.float32)
+    for first in range(0, outputs.rows, ROWS):
+        sums += tl.sum(load_tile(outputs, first, ROWS, C.value_dim, True).to(tl.float32), 1) * 0.0
+    return tl.sum(sums) == 0.0
+
+
 @triton.jit(repr=symbol_of)
 def asm_finish(
     query: Rows,
@@ -135,7 +147,10 @@ def asm_finish(
     values = tl.load(source, has_keys & ~share.is_too_long, float("-inf"))
     # A NaN fails this too, and so does the -inf that the kernels store for one.
     is_sound = tl.abs(values) <= LARGEST_SOUND_LOGSUMEXP
-    if tl.max((has_keys & ~is_sound).to(tl.int32)) == 0:
+    last = tl.minimum(place.first + C.tile_rows, place.queries)
+    begin, end = tl.maximum(place.first, share.first), tl.minimum(last, share.end)
+    written_rows = query_rows(output, place, place.head, begin, tl.where(share.is_too_long, 0, end))
+    if (tl.max((has_keys & ~is_sound).to(tl.int32)) == 0) & _is_finite(written_rows, C):
         tl.store(
             logsumexps_of_tile(logsumexp, place, shape) + offsets, values, rows < place.queries
         )
@@ -144,7 +159,6 @@ def asm_finish(
     else:
         operands = Operands(query, key, value, bias, scoring, dropout)
         SMALL: tl.constexpr = C.for_redoing
-        last = tl.minimum(place.first + C.tile_rows, place.queries)
         for first in tl.range(place.first, last, SMALL.tile_rows, disable_licm=True):
             part = narrowed(place, first, place.sequence.query_length)
             span = key_span(part.sequence, first, SMALL.tile_rows, C.tile_keys, 1)

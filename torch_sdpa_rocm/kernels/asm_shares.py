@@ -29,12 +29,13 @@ def share_of(sequence: Sequence, packing: Packing) -> Share:
     first = tl.minimum(tl.maximum(sequence.key_start - sequence.band_high, 0), end)
     middle = tl.minimum(tl.maximum(sequence.key_length - sequence.band_high, first), end)
     key_end = tl.minimum(sequence.key_length, end + sequence.band_high)
+    is_long = (end > packing.most_queries) | (sequence.key_length > packing.most_keys)
     return Share(
         first,
         middle,
         end,
         tl.where(first < end, key_end, sequence.key_start),
-        (sequence.query_length > packing.most_queries) | (sequence.key_length > packing.most_keys),
+        is_long & (first < end),
     )
 
 

@@ -20,7 +20,7 @@ from .arguments import (
 from .bounds import KeySpan, Sequence, key_span, loop_limits, tile_start
 from .dropout import HeadDropout, dropout_of_head, through_dropout
 from .mask import mask_edge_scores, row_is_live
-from .residual import exchanged, is_given, residual_of, residual_rows
+from .residual import is_given, residual_of, residual_rows
 from .schedule import Place, find_place, key_rows, logsumexps_of_tile, query_rows
 from .scores import Operands, apply_bias, bias_of_head, scale_scores, unit_of
 from .softmax import (
@@ -168,7 +168,7 @@ def attention_forward(
     operands = Operands(query, key, value, bias, scoring, dropout)
     exact, row_logsumexps = attend(place, span, operands, shape, C)
     store_results(outputs, logsumexps, exact, row_logsumexps, C)
-    if C.has_residual:  # noqa: SIM102  (the outer test is at compile time)
+    if C.has_residual and C.is_amd:  # noqa: SIM102  (the outer test is at compile time)
         if is_given(residual):
             steps = residual_of(exact, exact.to(output.data.dtype.element_ty))
-            store_tile(kept, exchanged(steps, 8, C), C.value_dim)
+            store_tile(kept, steps, C.value_dim)

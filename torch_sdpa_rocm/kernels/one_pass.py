@@ -24,9 +24,9 @@ from .softmax import LOG2_E
 
 # Each is a bit of its own, and a tile gets the highest of its rows'.
 NO_GRADIENT = tl.constexpr(0)
-# Rounding took nothing from the output, as when it is one row of V. The true dS is then 0, and the
-# rounding of fp32 sums would be all that remains. That shows only if no other row has a gradient.
-ONE_HOT = tl.constexpr(1)
+# The true dQ may be 0, and fp32 noise all that remains: the output is one row of V, so rounding
+# took nothing from it, or there are just two keys. That shows only if no other row has a gradient.
+CANCELLING = tl.constexpr(1)
 SOUND = tl.constexpr(2)
 UNSOUND = tl.constexpr(4)
 WORDS_AT_ONCE = tl.constexpr(2048)
@@ -51,15 +51,14 @@ def write_one_pass_terms(
     steps = load_residual(saved, place, shape, C)
     direct = load_logsumexp_grads(saved.grad_logsumexp, place, C.tile_rows)
 
-    products = restored(outputs, steps) * grads
-    sums = tl.sum(products, 1)
-    largest_step = tl.max(tl.abs(steps.to(tl.int32)), 1)
-    delta, is_rounded = sums - direct, largest_step != 0
-    if exact_terms is not None:  # noqa: SIM102  (the outer test is at compile time)
-        if exact_terms.to(tl.int64) != 0:
-            head = terms_of_head(exact_terms, place.batch, place.head, shape) + place.query_origin
-            delta = tl.load(head + 2 * shape.queries + rows, has_keys, 0.0)
-            is_rounded = tl.abs(delta - sums) > 2.0**-20 * tl.sum(tl.abs(products), 1)
+    products = outputs.to(tl.float32) * grads
+    rounded, noise = tl.sum(products, 1), 2.0**-20 * tl.sum(tl.abs(products), 1)
+    delta = tl.sum(restored(outputs, steps) * grads, 1) - direct
+    is_unknown = tl.min(steps.to(tl.int32), 1) == UNKNOWN
+    if exact_terms is not None:
+        is_exact = has_keys & (exact_terms.to(tl.int64) != 0)
+        head = terms_of_head(exact_terms, place.batch, place.head, shape) + place.query_origin
+        delta = tl.where(is_exact, tl.load(head + 2 * shape.queries + rows, is_exact), delta)
 
     live = rows < place.sequence.query_length
     shift = logsumexps * LOG2_E if C.fused_exponent else logsumexps
@@ -67,10 +66,12 @@ def write_one_pass_terms(
     tl.store(values_of_head(shifts, place, place.head) + rows, shift, live)
     tl.store(values_of_head(deltas, place, place.head) + rows, tl.where(has_keys, delta, 0.0), live)
 
-    grades = tl.where(sums != 0.0, tl.where(is_rounded, SOUND, ONE_HOT), NO_GRADIENT)
+    has_few_keys = place.sequence.key_length - place.sequence.key_start <= 2
+    may_cancel = has_few_keys | (tl.abs(delta - rounded) <= noise)
+    grades = tl.where(noise != 0.0, tl.where(may_cancel, CANCELLING, SOUND), NO_GRADIENT)
     grades = tl.where(direct != 0.0, SOUND, grades)
     is_huge = tl.abs(logsumexps) > largest_sound_logsumexp(outputs.dtype)
-    grades = tl.where(is_huge | (largest_step == -UNKNOWN), UNSOUND, grades)
+    grades = tl.where(is_huge | is_unknown, UNSOUND, grades)
     return tl.max(tl.where(has_keys, grades, NO_GRADIENT))
 
 
@@ -104,5 +105,5 @@ def tiles_to_redo(
     seen = tl.reduce(seen, 0, _either)
     seen |= seen >> 16
     seen = (seen | seen >> 8) & 0xFF
-    is_due = ((seen & UNSOUND) != 0) | (seen == ONE_HOT)
+    is_due = ((seen & UNSOUND) != 0) | (seen == CANCELLING)
     return tl.where(is_due, work.pairs * tiles_per_head(shape, OF_KEYS, C), 0)

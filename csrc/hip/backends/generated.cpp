@@ -32,11 +32,15 @@ void run_generated(const Problem& problem, const Results& results) {
   launch.arguments.output = launch.rows("output", output, true);
   launch.arguments.logsumexp = launch.pointer("logsumexp", logsumexp, true);
   launch.arguments.residual.data = launch.pointer("residual", results.residual, true);
+  bool keeps_residual = false;
   if (const auto decode = schedule_decode(problem)) {
     run_decode(problem, *decode, launch);
   } else {
     const auto tuned = tuned_forward_spec(problem);
     auto plan = tuned ? plan_for(*problem.gpu, *tuned) : nullptr;
+    // On AMD the portable kernel may precede a one-pass backward too.
+    keeps_residual =
+        plan || (problem.gpu->vendor == Vendor::Amd && kernel_spec(problem).is_plain());
     if (plan && is_queued(*tuned)) {
       run_queued(problem, *plan, launch);
     } else {
@@ -47,6 +51,7 @@ void run_generated(const Problem& problem, const Results& results) {
     }
   }
 
+  if (results.residual.defined() && !keeps_residual) results.residual.fill_(kUnknownResidual);
   if (has_values && !output.is_same(results.output)) results.output.copy_(output);
   if (!logsumexp.is_same(results.logsumexp)) results.logsumexp.copy_(logsumexp);
 }

@@ -65,38 +65,36 @@ Strings kernels_of(const Selection& selection, const Problem& problem) {
   return kernels;
 }
 
-bool writes_residual(const Selection& selection, const Problem& problem) {
-  return selection.backend == Backend::Generated && problem.has_rows() &&
-         kernel_spec(problem).is_plain() && !schedule_decode(problem);
-}
-
-Results attend(Problem problem, bool keeps_residual = false) {
+template <typename AnyCall>
+Results attend(const AnyCall& call, bool keeps_residual = false) {
+  const auto adopted = adopt(choices_in_force());
+  Problem problem = validate(call);
   problem.keeps_residual = keeps_residual;
   const Selection selection = select_backend(problem, forced_backend());
   Results results = allocate_results(problem);
   if (keeps_residual) {
     results.residual = at::empty(results.output.sizes(), results.output.options().dtype(at::kChar));
-    if (!writes_residual(selection, problem)) results.residual.fill_(kUnknownResidual);
+    if (selection.backend != Backend::Generated) results.residual.fill_(kUnknownResidual);
   }
   run(selection, problem, results);
-  note_choices(results.logsumexp);
   return results;
 }
 
 template <typename... Arguments>
 struct Kernels {
   static std::tuple<at::Tensor, at::Tensor> attention(Arguments... arguments) {
-    Results results = attend(validate(Call{arguments...}));
+    Results results = attend(Call{arguments...});
     return {std::move(results.output), std::move(results.logsumexp)};
   }
 
   static std::tuple<at::Tensor, at::Tensor, at::Tensor> forward(Arguments... arguments) {
-    Results results = attend(validate(Call{arguments...}), /*keeps_residual=*/true);
+    Results results = attend(Call{arguments...}, /*keeps_residual=*/true);
     return {std::move(results.output), std::move(results.logsumexp), std::move(results.residual)};
   }
 
   static void attention_out(Arguments... arguments, const at::Tensor& output,
                             const at::Tensor& logsumexp) {
+    const auto adopted = adopt(choices_in_force());
     const Call call{arguments...};
     const Problem problem = validate(call);
     const Results results{output, logsumexp};
@@ -125,12 +123,12 @@ struct Kernels {
 template <typename... Arguments>
 struct PackedKernel {
   static std::tuple<at::Tensor, at::Tensor> attention(Arguments... arguments) {
-    const Results results = attend(validate(PackedCall{arguments...}));
+    const Results results = attend(PackedCall{arguments...});
     return {as_tokens(results.output), results.logsumexp.squeeze(0)};
   }
 
   static std::tuple<at::Tensor, at::Tensor, at::Tensor> forward(Arguments... arguments) {
-    const Results results = attend(validate(PackedCall{arguments...}), /*keeps_residual=*/true);
+    const Results results = attend(PackedCall{arguments...}, /*keeps_residual=*/true);
     return {as_tokens(results.output), results.logsumexp.squeeze(0), results.residual.squeeze(0)};
   }
 };
@@ -138,7 +136,7 @@ struct PackedKernel {
 template <typename... Arguments>
 struct PagedKernel {
   static std::tuple<at::Tensor, at::Tensor> attention(Arguments... arguments) {
-    Results results = attend(validate(PagedCall{arguments...}));
+    Results results = attend(PagedCall{arguments...});
     return {std::move(results.output), std::move(results.logsumexp)};
   }
 };

@@ -27,10 +27,10 @@ void redispatch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* 
 
 // Compiled autograd can carry only plain values, so they are saved as numbers.
 void save_choices(AutogradContext* context) {
-  const StandIn stand_in = current_stand_in();
+  const auto [stand_in, forced] = choices_in_force();
   context->saved_data["gpu"] = reinterpret_cast<int64_t>(stand_in.gpu);
   context->saved_data["stream"] = static_cast<int64_t>(stand_in.stream);
-  if (const auto forced = forced_backend()) context->saved_data["backend"] = backend_name(*forced);
+  if (forced) context->saved_data["backend"] = backend_name(*forced);
 }
 
 Choices saved_choices(AutogradContext* context) {
@@ -42,6 +42,14 @@ Choices saved_choices(AutogradContext* context) {
   return choices;
 }
 
+// Such as "_sdpa_rocm::attention_backward", from `attention` or from `attention_forward`.
+std::string private_name(const c10::OperatorHandle& op, const char* suffix) {
+  const std::string& name = op.schema().name();
+  return (name.starts_with('_') ? name.substr(0, name.rfind('_')) : '_' + name) + suffix;
+}
+
+bool returns_residual(const c10::OperatorHandle& op) { return op.schema().returns().size() > 2; }
+
 c10::OperatorHandle find_operator(const std::string& name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
 }
@@ -50,9 +58,9 @@ struct Attention : torch::autograd::Function<Attention> {
   static variable_list forward(AutogradContext* context, const at::Tensor&, const at::Tensor&,
                                const at::Tensor&, const OptionalTensor&,
                                const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                               Stack* stack, bool keeps_residual) {
+                               Stack* stack) {
     save_choices(context);
-    context->saved_data["operator"] = "_" + op.schema().name() + "_backward";
+    context->saved_data["operator"] = private_name(op, "_backward");
     const auto& parameters = op.schema().arguments();
     variable_list tensors;  // one for each parameter, undefined if that is no tensor
     for (const c10::IValue& argument : torch::jit::last(*stack, parameters.size())) {
@@ -61,16 +69,16 @@ struct Attention : torch::autograd::Function<Attention> {
       tensors.push_back(argument.isTensor() ? argument.toTensor() : at::Tensor());
     }
 
-    redispatch(keeps_residual ? find_operator("_" + op.schema().name() + "_forward") : op, keys,
-               stack);
-    tensors.push_back(keeps_residual ? torch::jit::pop(*stack).toTensor() : at::Tensor());
-    auto [output, logsumexp] =
-        std::pair{torch::jit::peek(*stack, 0, 2).toTensor(), stack->back().toTensor()};
-    torch::jit::drop(*stack, 2);
-    tensors.insert(tensors.end(), {output, logsumexp});
+    redispatch(op, keys, stack);
+    const at::Tensor residual =
+        returns_residual(op) ? torch::jit::pop(*stack).toTensor() : at::Tensor();
+    const at::Tensor logsumexp = torch::jit::pop(*stack).toTensor();
+    const at::Tensor output = torch::jit::pop(*stack).toTensor();
+    tensors.insert(tensors.end(), {residual, output, logsumexp});
     context->save_for_backward(std::move(tensors));
     context->set_materialize_grads(false);
-    return {output, logsumexp};
+    if (!residual.defined()) return {output, logsumexp};
+    return {output, logsumexp, residual};
   }
 
   static variable_list backward(AutogradContext* context, variable_list grads) {
@@ -94,7 +102,7 @@ struct Attention : torch::autograd::Function<Attention> {
 
     const auto adopted = adopt(saved_choices(context));
     find_operator(context->saved_data["operator"].toStringRef()).callBoxed(stack);
-    variable_list gradients(8);  // one per parameter of forward()
+    variable_list gradients(7);  // one per parameter of forward()
     for (size_t input = 0; input < 4; ++input) {
       if (wanted[input]) gradients[input] = stack[input].toTensor();
     }
@@ -127,10 +135,12 @@ void record_gradients(const c10::OperatorHandle& op, c10::DispatchKeySet keys, S
   const OptionalTensor bias = arguments[kBiasIndex].isTensor()
                                   ? OptionalTensor(arguments[kBiasIndex].toTensor())
                                   : std::nullopt;
-  const bool keeps_residual = wants_residual(arguments);
-  for (at::Tensor& result :
-       Attention::apply(query, key, value, bias, op, keys, stack, keeps_residual))
-    stack->emplace_back(std::move(result));
+  const c10::OperatorHandle called = !returns_residual(op) && wants_residual(arguments)
+                                         ? find_operator(private_name(op, "_forward"))
+                                         : op;
+  variable_list results = Attention::apply(query, key, value, bias, called, keys, stack);
+  results.resize(op.schema().returns().size());
+  for (at::Tensor& result : results) stack->emplace_back(std::move(result));
 }
 
 void refuse_gradients(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
@@ -158,8 +168,9 @@ TORCH_LIBRARY_IMPL(sdpa_rocm, Autograd, library) {
 
 // Double backward raises when it is attempted, and not when a graph is merely kept for it.
 TORCH_LIBRARY_IMPL(_sdpa_rocm, Autograd, library) {
-  library.impl("attention_forward", torch::autograd::autogradNotImplementedFallback());
-  library.impl("varlen_attention_forward", torch::autograd::autogradNotImplementedFallback());
+  library.impl("attention_forward", torch::CppFunction::makeFromBoxedFunction<record_gradients>());
+  library.impl("varlen_attention_forward",
+               torch::CppFunction::makeFromBoxedFunction<record_gradients>());
   library.impl("attention_backward", torch::autograd::autogradNotImplementedFallback());
   library.impl("varlen_attention_backward", torch::autograd::autogradNotImplementedFallback());
 }

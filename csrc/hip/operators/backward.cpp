@@ -16,7 +16,8 @@ using Returned = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>;
 Gradients differentiate(const Problem& problem, const Results& saved, const Results& grads,
                         Wanted wanted, at::IntArrayRef bias_sizes) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  const Backward backward = checked_backward(problem, saved, grads);
+  Backward backward = checked_backward(problem, saved, grads);
+  if (forced_backend() == Backend::Asm) backward.saved.residual.reset();  // Its forward keeps none.
   const Gradients gradients = allocate_gradients(problem, wanted, bias_sizes);
   if (!problem.has_rows() || problem.keys == 0) {
     for (const at::Tensor& gradient : gradients.all()) {
@@ -52,7 +53,7 @@ struct PaddedKernel {
   static Returned run(Optional grad_output, Optional grad_logsumexp, Required output,
                       Required logsumexp, Wanted wanted, Arguments... arguments,
                       Optional residual) {
-    const auto adopted = adopt(choices_for_backward(logsumexp));
+    const auto adopted = adopt(choices_in_force());
     const Call call{arguments...};
     const Problem problem = validate(call);
     const at::IntArrayRef bias_sizes =
@@ -74,7 +75,7 @@ struct PackedKernel {
   static Returned run(Optional grad_output, Optional grad_logsumexp, Required output,
                       Required logsumexp, Wanted wanted, Arguments... arguments,
                       Optional residual) {
-    const auto adopted = adopt(choices_for_backward(logsumexp));
+    const auto adopted = adopt(choices_in_force());
     const Problem problem = validate(PackedCall{arguments...});
     const Results saved{as_one_element(output), logsumexp.unsqueeze(0),
                         residual ? residual->unsqueeze(0) : at::Tensor()};

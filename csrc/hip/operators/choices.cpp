@@ -1,49 +1,63 @@
 #include "choices.h"
 
-#include <map>
+#include <ATen/SequenceNumber.h>
+#include <ATen/record_function.h>
+#include <torch/csrc/autograd/function.h>
+
+#include <algorithm>
+#include <deque>
 #include <mutex>
 
 namespace sdpa_rocm {
 namespace {
 
-// A weak reference keeps the address from being used again.
-using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
+// Nothing tells when a node dies. One that is older than this many changes runs as if unforced.
+constexpr size_t kLoggedChanges = 4096;
 
-struct Notes {
+struct Change {
+  uint64_t thread, first_node;
+  Choices choices;
+};
+
+struct Log {
   std::mutex mutex;
-  std::map<WeakStorage, Choices> by_storage;
-  size_t next_sweep = 0;
+  std::deque<Change> newest_first;
 };
 
 // Never destroyed: other threads may still call while the process exits.
-Notes& notes() {
-  static auto& instance = *new Notes;
+Log& log() {
+  static auto& instance = *new Log;
   return instance;
 }
 
+Choices own_choices() { return {current_stand_in(), thread_backend()}; }
+
 }  // namespace
 
-Choices current_choices() { return {current_stand_in(), thread_backend()}; }
-
-void note_choices(const at::Tensor& logsumexp) {
-  const Choices choices = current_choices();
-  if (!choices.stand_in.gpu && !choices.backend) return;
-  auto& [mutex, by_storage, next_sweep] = notes();
-  const std::lock_guard lock(mutex);
-  if (by_storage.size() >= next_sweep) {
-    std::erase_if(by_storage, [](const auto& note) { return note.first.expired(); });
-    next_sweep = 2 * by_storage.size() + 16;
-  }
-  by_storage.emplace(logsumexp.storage().getWeakStorageImpl(), choices);
+void log_choices() {
+  const Change change{at::RecordFunction::currentThreadId(), at::sequence_number::peek(),
+                      own_choices()};
+  const std::lock_guard lock(log().mutex);
+  auto& changes = log().newest_first;
+  const auto last = std::ranges::find(changes, change.thread, &Change::thread);
+  if (last != changes.end() && last->first_node == change.first_node) changes.erase(last);
+  changes.push_front(change);
+  if (changes.size() > kLoggedChanges) changes.pop_back();
 }
 
-Choices choices_for_backward(const at::Tensor& logsumexp) {
-  const Choices own = current_choices();
-  if (!logsumexp.has_storage()) return own;
-  const std::lock_guard lock(notes().mutex);
-  const auto note = notes().by_storage.find(logsumexp.storage().getWeakStorageImpl());
-  if (note == notes().by_storage.end()) return own;
-  return {note->second.stand_in, own.backend ? own.backend : note->second.backend};
+Choices choices_in_force() {
+  Choices choices = own_choices();
+  const auto node = torch::autograd::get_current_node();
+  if (!node) return choices;
+  const std::lock_guard lock(log().mutex);
+  const auto change = std::ranges::find_if(log().newest_first, [&](const Change& change) {
+    return change.thread == node->thread_id() && change.first_node <= node->sequence_nr();
+  });
+  if (change == log().newest_first.end()) return choices;
+  if (change->choices.stand_in.gpu) choices.stand_in = change->choices.stand_in;
+  // A checkpointed function may force a backend itself.
+  if (!choices.backend) choices.backend = change->choices.backend;
+  return choices;
 }
 
 }  // namespace sdpa_rocm

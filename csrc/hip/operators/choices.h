@@ -14,7 +14,12 @@ struct Choices {
   std::optional<Backend> backend;
 };
 
-Choices current_choices();
+// Compiled graphs and checkpoints carry no choices to their backward. So each change of a thread's
+// is logged, with the number that its next autograd node will get.
+void log_choices();
+
+// The thread's own, completed by those under which the autograd node now running was made.
+Choices choices_in_force();
 
 // Until the result goes out of scope.
 inline auto adopt(const Choices& choices) {
@@ -24,12 +29,5 @@ inline auto adopt(const Choices& choices) {
     exchange_forced_backend(backend);
   });
 }
-
-// A compiled graph hands nothing but tensors from forward to backward. So the thread's choices, if
-// it has any, are noted under the logsumexp for as long as its storage lives.
-void note_choices(const at::Tensor& logsumexp);
-
-// The noted ones, unless this thread forces a backend of its own.
-Choices choices_for_backward(const at::Tensor& logsumexp);
 
 }  // namespace sdpa_rocm

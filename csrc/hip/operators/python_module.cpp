@@ -5,9 +5,8 @@
 #include "asm_loader/file_check.h"
 #include "backends/generated_schedule.h"
 #include "backends/plan.h"
-#include "runtime/devices.h"
+#include "choices.h"
 #include "runtime/settings.h"
-#include "selection.h"
 
 namespace py = pybind11;
 
@@ -111,6 +110,7 @@ PYBIND11_MODULE(_C, module) {
       "exchange_stand_in",
       [](const Gpu* gpu, uintptr_t stream) {
         const StandIn previous = exchange_stand_in({gpu, stream});
+        log_choices();
         return std::pair{previous.gpu, previous.stream};
       },
       kBorrowed);
@@ -118,6 +118,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("exchange_forced_backend", [](std::optional<std::string_view> name) {
     const auto previous = exchange_forced_backend(
         name ? std::optional(parse_backend(*name, "the backend")) : std::nullopt);
+    log_choices();
     return previous ? std::optional(backend_name(*previous)) : std::nullopt;
   });
 

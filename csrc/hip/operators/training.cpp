@@ -3,8 +3,8 @@
 #include <ATen/Context.h>
 #include <c10/core/GradMode.h>
 
+#include "backends/kernel_spec.h"
 #include "runtime/devices.h"
-#include "selection.h"
 #include "signatures.h"
 
 namespace sdpa_rocm {
@@ -18,9 +18,9 @@ bool is_long(const c10::SymInt& length) {
 }
 
 bool has_one_pass_kernel(c10::Device device, const c10::SymInt& head_dim) {
-  if (!device.is_cpu() && !(device.is_cuda() && at::hasCUDA())) return false;
+  if (device.is_cpu()) return head_dim == 128;  // It may be an emulated chip's memory.
+  if (!device.is_cuda() || !at::hasCUDA()) return false;
   const Gpu* gpu = gpu_of(device);
-  if (!gpu) return false;
   if (gpu->vendor == Vendor::Amd) return head_dim == 128;
   return gpu->architecture == "sm_90" && (head_dim == 64 || head_dim == 128 || head_dim == 256);
 }
@@ -44,8 +44,6 @@ bool wants_residual(c10::ArrayRef<c10::IValue> arguments) {
   return c10::GradMode::is_enabled() && query.element_size() == 2 &&
          !arguments[kBiasIndex].isTensor() && softcap.isNone() && dropout_p.toDouble() == 0 &&
          is_long(length(0)) && is_long(length(1)) &&
-         !at::globalContext().deterministicAlgorithms() &&
-         forced_backend().value_or(Backend::Generated) == Backend::Generated &&
          has_one_pass_kernel(query.device(), query.sym_size(-1)) &&
          value.sym_size(-1) == query.sym_size(-1);
 }

@@ -98,10 +98,10 @@ def _store(
     output, first = results.output, place.first + GROUP * GROUP_ROWS
     DTYPE: gl.constexpr = output.data.dtype.element_ty
     OF_TOTAL: gl.constexpr = total.type.layout
-    words = packed(total, DTYPE)
     if is_given(results.residual):
         kept = residual_rows(results.residual, place, first, shape, C)
-        _store_residual(residual_of(total, unpacked(words, DTYPE, OF_TOTAL)), kept, C)
+        _store_residual(residual_of(total, total.to(DTYPE)), kept, C)
+    words = packed(total, DTYPE)
     words = gl.where(_by_row(has_result, words)[:, None], words, 0)
     layout: gl.constexpr = memory_layout(total.shape[1], 4)
     tile = gl.convert_layout(unpacked(words, DTYPE, OF_TOTAL), layout)
