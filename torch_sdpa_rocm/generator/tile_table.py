@@ -93,10 +93,11 @@ def read_table(path: Path) -> list[Row]:
 
 
 def choose_tiles(spec: KernelSpec, target: Target) -> Tiles:
-    if (
-        spec.kind == "backward_begin"
-    ):  # With more of a tile in each lane, too few would be resident.
-        return replace(MOVING_TILES, warps=spec.head_dim // 16, waves_per_simd=8)
+    if spec.kind == "backward_begin":
+        # With over 32 elements to a lane, too few workgroups would be resident.
+        warps = min(spec.head_dim // 16, 8)
+        rows = 1024 * warps // spec.head_dim
+        return replace(MOVING_TILES, rows=rows, warps=warps, waves_per_simd=6)
     if spec.kind not in TABLE_KERNELS:
         return FIXED_TILES.get(spec.kind, MOVING_TILES)
     for row in read_table(table_path(target)):
