@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support.checks import assert_same, random_inputs
-from support.mock_hip import skip_unless_buildable
+from support.mock_hip import MI300A, PARTITION, skip_unless_buildable
 from torch_sdpa_rocm import attention, explain
 from torch_sdpa_rocm.generator.targets import AMD_ARCHITECTURES
 from torch_sdpa_rocm.testing import emulate
@@ -61,3 +61,14 @@ def test_heads_that_share_keys_are_dealt_in_teams(batch, heads, key_heads, is_ra
     with emulate("gfx950"):
         results = attention(query, key, value, **options)
     torch.testing.assert_close(results, attention(query, key, value, **options), atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("device", [MI300A, PARTITION])
+@pytest.mark.parametrize(("heads", "key_heads"), [(12, 6), (8, 2), (7, 7)])
+def test_the_count_of_dies_changes_no_bit(hip, device, heads, key_heads):
+    inputs = random_inputs(2, heads, queries=260, keys=20, key_heads=key_heads)
+    tensors = *inputs, torch.randn_like(inputs[0]), None, None
+    with emulate("gfx942"):
+        expected = results_and_gradients(*tensors)
+    with hip.standing_in(device):
+        assert_same(results_and_gradients(*tensors), expected)

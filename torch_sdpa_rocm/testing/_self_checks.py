@@ -77,6 +77,16 @@ def _ordered() -> str | None:
     return inaccuracy((output, logsumexp), *inputs, key_lengths=lengths, query_lengths=lengths)
 
 
+def _huge_scores() -> str | None:
+    """AITER's kernels and the one-pass ones cannot serve these, so those that follow them must."""
+    arguments = _arguments(**_DENSE)
+    query = arguments["query"].mul_(2.0**30)
+    grads = torch.randn_like(query), None
+    return inaccuracy(attention(**arguments), **arguments) or gradient_inaccuracy(
+        gradients_of(attention, grads, NAMES, **arguments), grads, **arguments
+    )
+
+
 def _deterministic() -> str | None:
     torch.use_deterministic_algorithms(True, warn_only=True)
     return _backward(**CAUSAL)
@@ -140,6 +150,7 @@ CHECKS = {
     "longest first": Check("generated", _ordered),
     "backward": Check("generated", partial(_backward, **CAUSAL)),
     "backward, deterministic": Check("generated", _deterministic),
+    "backward, huge scores": Check("generated", _huge_scores),
     "bias, soft cap, window, dropout": Check("generated", _with_features),
     "packed": Check("generated", partial(_both, _packed, dim=64, **CAUSAL)),
     "decode": Check("generated", partial(_forward, queries=1)),
@@ -154,6 +165,7 @@ CHECKS = {
     "asm forward, packed causal": Check("asm", partial(_forward, _packed, **CAUSAL)),
     "asm backward, dense": Check("asm", partial(_backward, **_DENSE), True),
     "asm backward, padded causal": Check("asm", partial(_backward, **CAUSAL), True),
+    "asm backward, huge scores": Check("asm", _huge_scores, True),
 }
 
 
