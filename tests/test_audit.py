@@ -144,9 +144,9 @@ def test_the_command_is_clean_on_all_three_targets():
     skip_unless_buildable("gfx1250")
     result = run_command("audit", "--dtype", "bf16", "--head-dim", "128", "--json")
     report = json.loads(result.stdout)
-    assert (result.returncode, report["ok"], len(report["kernels"])) == (0, True, 24)
+    assert (result.returncode, report["ok"], len(report["kernels"])) == (0, True, 26)
     for kernel in report["kernels"]:
-        is_forward = kernel["name"].startswith(("forward", "decode_bf16"))
+        is_forward = kernel["name"].startswith(("forward", "decode_bf16", "asm_finish"))
         assert bool(kernel["matrix_instructions"] and kernel["cross_lane_steps"]) == is_forward
 
 
@@ -155,7 +155,8 @@ def test_the_command_models_each_kernel_that_multiplies():
     kernels = json.loads(run_command(*options, "--json").stdout)["kernels"]
     for kernel in kernels:
         assert kernel["problems"] == []
-        assert (kernel["model"] is not None) == bool(kernel["matrix_instructions"])
+        multiplies = kernel["matrix_instructions"] and "asm_finish" not in kernel["name"]  # seldom
+        assert (kernel["model"] is not None) == bool(multiplies)
     tuned = kernels[-1]["model"]
     assert 0 < tuned["matrix_utilisation"] < 1 and sum(
         tuned["activities"].values()

@@ -111,6 +111,12 @@ def _pairs_values(spec: KernelSpec, target: Target) -> bool:
     return spec.pages in FP8_DTYPES and spec.dtype != "fp32" and is_wide
 
 
+def _has_residual(spec: KernelSpec, target: Target) -> bool:
+    """Where a one-pass backward kernel exists, as in `csrc/hip/operators/training.cpp`."""
+    has_one_pass = spec.head_dim == 128 if target.is_amd else target.architecture == "sm_90"
+    return has_one_pass and replace(spec, kind="forward").is_plain_forward
+
+
 def constants(spec: KernelSpec, target: Target, tiles: Tiles) -> Constants:
     rows_are_vectors = all(
         _row_alignment(spec.dtype, width) == VECTOR_BYTES
@@ -129,7 +135,7 @@ def constants(spec: KernelSpec, target: Target, tiles: Tiles) -> Constants:
         fused_exponent=spec.scoring == "folded"
         and spec.dtype != "fp32"
         and spec.kind != "backward_asm_rows",
-        has_residual=replace(spec, kind="forward").is_plain_forward,
+        has_residual=_has_residual(spec, target),
         bias_layout=spec.bias_layout,
         dropout=spec.dropout,
         packed=spec.packed,

@@ -39,8 +39,8 @@ void run_generated(const Problem& problem, const Results& results) {
     const auto tuned = tuned_forward_spec(problem);
     auto plan = tuned ? plan_for(*problem.gpu, *tuned) : nullptr;
     // On AMD the portable kernel may precede a one-pass backward too.
-    keeps_residual =
-        plan || (problem.gpu->vendor == Vendor::Amd && kernel_spec(problem).is_plain());
+    keeps_residual = plan || (problem.gpu->vendor == Vendor::Amd && problem.head_dim == 128 &&
+                              kernel_spec(problem).is_plain());
     if (plan && is_queued(*tuned)) {
       run_queued(problem, *plan, launch);
     } else {
