@@ -185,7 +185,6 @@ def _differentiate(
     # Rows do not mix, so whatever a row without keys holds stays in it.
     has_keys = terms.shift != float("inf")
     total, delta = zero_tile(C.tile_rows, C.head_dim), terms.delta
-    errors = -load_logsumexp_grads(saved.grad_logsumexp, place, C.tile_rows)
     passes = tl.full([], 0, tl.int32)
     is_due = tl.full([], C.kind != "backward_rows", tl.int1)
     while is_due:
@@ -197,7 +196,9 @@ def _differentiate(
         else:
             sums = _visit_keys(sums, tile, terms, share_of_dp, keys, values, "interior", C)
             sums = _visit_keys(sums, tile, terms, share_of_dp, keys, values, "edge", C)
-        total, errors = sums.query_grads, tl.where(has_keys, errors + sums.score_grads, 0.0)
+        direct = load_logsumexp_grads(saved.grad_logsumexp, place, C.tile_rows)
+        errors = sums.score_grads + tl.where(passes == 0, -direct, terms.delta)
+        total, errors = sums.query_grads, tl.where(has_keys, errors, 0.0)
         delta += tl.where(passes == 0, errors, 0.0)
         terms = RowTerms(terms.shift, terms.log2_sum, errors)
         passes += 1
