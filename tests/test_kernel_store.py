@@ -79,7 +79,9 @@ def test_a_truncated_entry_is_rebuilt(builds, monkeypatch, tmp_path, kept):
     ("name", "value"), [("TRITON_CACHE_DIR", "/dev/null/x"), ("TRITON_INTERPRET", 1)]
 )
 def test_a_triton_setting_that_stops_the_build_is_named(tmp_path, name, value):
-    result = run_command("precompile", "--arch", "gfx942", "--output", tmp_path, **{name: value})
+    # fp32 has no tuned kernel, whose failure one worker might report before another's stops them.
+    options = "--arch", "gfx942", "--dtype", "fp32", "--output", tmp_path
+    result = run_command("precompile", *options, **{name: value})
     assert result.returncode == 1 and name in result.stderr.splitlines()[-1]
 
 
