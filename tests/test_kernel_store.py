@@ -220,14 +220,19 @@ with torch_sdpa_rocm.testing.emulate("gfx942") as chip:
 
 def test_default_bundle(tmp_path):
     result = run_command("precompile", "--arch", "gfx942", "--output", tmp_path, "--json")
-    assert result.returncode == 0 and "#] 23/23 kernels" in result.stderr
+    assert result.returncode == 0 and "#] 24/24 kernels" in result.stderr
     shapes = [f"{dtype}_d{dim}" for dtype in ("bf16", "fp16") for dim in (64, 128)]
     decode = "decode_{}_scaled_rows16", "decode_{}_scaled_rows64", "decode_join_{}"
     names = [f"forward_{shape}" for shape in shapes]
     names += [name.format(shape) for shape in shapes for name in decode]
-    names += ["order_by_length", "asm_prepare", "asm_finish_bf16_d128"]
+    names += [
+        "order_by_length",
+        "asm_prepare",
+        "asm_finish_bf16_d128",
+        "asm_finish_bf16_d192_dv128",
+    ]
     names += [f"forward_pingpong_{shape}" for shape in shapes]
     files = [f"{tmp_path}/gfx942/{name}.kernel" for name in names]
     assert json.loads(result.stdout)["kernels"] == files
     report = json.loads(run_command("info", "--json", SDPA_ROCM_BUNDLE_DIR=tmp_path).stdout)
-    assert report["bundle"]["kernels"] == {"gfx942": 23}
+    assert report["bundle"]["kernels"] == {"gfx942": 24}
