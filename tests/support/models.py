@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from torch_sdpa_rocm import integrations
-from torch_sdpa_rocm._schemas import BACKWARD_OF, by_name
+from torch_sdpa_rocm._schemas import BACKWARD_OF, WITH_RESIDUAL, by_name
 
 IMPLEMENTATIONS = ("sdpa_rocm", "eager")
 TINY = {
@@ -55,7 +55,7 @@ class Calls(TorchDispatchMode):
         self.arguments, self.shapes = [], set()
 
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
-        if operator in BACKWARD_OF:
+        if operator in (*BACKWARD_OF, *WITH_RESIDUAL.values()):
             self.arguments.append(
                 {k: v for k, v in by_name(operator, arguments).items() if v is not None}
             )
