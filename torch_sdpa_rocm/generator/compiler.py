@@ -113,6 +113,8 @@ def _pairs_values(spec: KernelSpec, target: Target) -> bool:
 
 def _has_residual(spec: KernelSpec, target: Target) -> bool:
     """Where a one-pass backward kernel exists, as in `csrc/hip/operators/training.cpp`."""
+    if spec.kind == "backward_rows":  # It needs none, and LLVM would take minutes for gfx1250.
+        return False
     has_one_pass = spec.head_dim == 128 if target.is_amd else target.architecture == "sm_90"
     return has_one_pass and replace(spec, kind="forward").is_plain_forward
 
