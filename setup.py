@@ -1,6 +1,7 @@
 """Builds the extension against the PyTorch that is installed."""
 
 import os
+import runpy
 import site
 import sys
 from importlib.util import find_spec
@@ -26,6 +27,18 @@ if torch.__version__ < "2.11.0.dev":
     raise SystemExit(f"torch_sdpa_rocm needs PyTorch 2.11 or later, found {torch.__version__}.")
 
 
+GENERATED = Path("build", "include").absolute()
+
+
+def write_argument_header() -> None:
+    """Only if it has changed, since a newer header rebuilds all that includes it."""
+    text = runpy.run_path("torch_sdpa_rocm/kernels/arguments.py")["cpp_header"]()
+    path = GENERATED / "kernel_arguments.h"
+    if not path.exists() or path.read_text(encoding="utf-8") != text:
+        GENERATED.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+
+
 class BuildAndRecordPyTorch(BuildExtension):
     """Notes the PyTorch version beside the extension, for the check at import."""
 
@@ -34,6 +47,7 @@ class BuildAndRecordPyTorch(BuildExtension):
         # ninja knows best what is stale, and in a lasting folder it rebuilds nothing else.
         self.force = True
         self.build_temp = f"build/{python}-torch-{torch.__version__}"
+        write_argument_header()
         super().run()
         built = Path(self.get_ext_fullpath(self.extensions[0].name))
         record = built.with_name(f"_built_with.{python}.txt")
@@ -47,7 +61,7 @@ def extension(name: str, folders: list[str], *flags: str) -> Extension:
             str(path) for folder in folders for path in Path("csrc", folder).rglob("*.cpp")
         ),
         depends=sorted(str(path) for path in Path("csrc").rglob("*.h")),
-        include_dirs=[os.path.abspath("csrc/hip"), os.path.abspath("csrc")],
+        include_dirs=[os.path.abspath("csrc/hip"), os.path.abspath("csrc"), str(GENERATED)],
         libraries=["dl"],
         # Per-operator headers keep ATen's thousands of other declarations out of each file.
         define_macros=[("AT_PER_OPERATOR_HEADERS", None)],

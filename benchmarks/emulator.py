@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from torch_sdpa_rocm import attention
-from torch_sdpa_rocm.generator.targets import AMD_ARCHITECTURES
+from torch_sdpa_rocm.kernels.chips import AMD_ARCHITECTURES
 from torch_sdpa_rocm.testing import emulate
 
 

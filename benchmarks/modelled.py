@@ -13,15 +13,15 @@ from unittest import mock
 import torch
 
 from torch_sdpa_rocm import attention, use_backend
-from torch_sdpa_rocm._C import AsmKernel
 from torch_sdpa_rocm._extension import native
 from torch_sdpa_rocm.asm.files import AsmFile, file_for_dispatcher
 from torch_sdpa_rocm.generator import compiler
 from torch_sdpa_rocm.generator.kernel import Kernel
 from torch_sdpa_rocm.generator.spec import KernelSpec
 from torch_sdpa_rocm.generator.store import find_kernel
-from torch_sdpa_rocm.generator.targets import AMD_ARCHITECTURES, find_target
-from torch_sdpa_rocm.generator.tile_table import Tiles
+from torch_sdpa_rocm.kernels.aiter_families import AsmKernel
+from torch_sdpa_rocm.kernels.chips import AMD_ARCHITECTURES, find_chip
+from torch_sdpa_rocm.kernels.registry import Tiles
 from torch_sdpa_rocm.testing import emulate
 from torch_sdpa_rocm.testing._cycle_model import describe_timing, seconds_on_chip, time_launches
 from torch_sdpa_rocm.testing._trial_calls import serving
@@ -30,7 +30,7 @@ from .plain_forward import plain_forward
 
 HEAD_DIM = 128
 PORTABLE = KernelSpec("bf16", HEAD_DIM, HEAD_DIM)
-TUNED = KernelSpec("bf16", HEAD_DIM, HEAD_DIM, kind="forward_pingpong")
+TUNED = KernelSpec("bf16", HEAD_DIM, HEAD_DIM, kind="fwd_pingpong")
 # Our grid interleaves 8 key heads, each with the 4 or more query heads that share it.
 HEADS_ABREAST = 32
 LARGEST_MISS = 0.25
@@ -68,8 +68,8 @@ class Figure:
 
 
 def plain_kernel(chip: str) -> Kernel:
-    target, tiles = find_target(chip), PLAIN_TILES[chip]
-    with mock.patch.dict(compiler.SOURCES, forward=plain_forward):
+    target, tiles = find_chip(chip), PLAIN_TILES[chip]
+    with mock.patch.object(compiler, "source_of", return_value=plain_forward):
         compiled = compiler.run_triton(PORTABLE, target, tiles)
         return compiler.to_kernel(compiled, PORTABLE, target, tiles)
 

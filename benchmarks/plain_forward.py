@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from torch_sdpa_rocm.kernels.arguments import Rows, Scoring, Shape, symbol_of
-from torch_sdpa_rocm.kernels.softmax import start_softmax
+from torch_sdpa_rocm.kernels.arguments import Batch, Rows, Scoring, symbol_of
+from torch_sdpa_rocm.kernels.common.softmax import start_softmax
 
 
 @triton.jit
@@ -22,23 +22,23 @@ def plain_forward(
     value: Rows,
     output: Rows,
     scoring: Scoring,
-    shape: Shape,
+    batch: Batch,
     C: tl.constexpr,
 ) -> None:
     """Of one head."""
     first_row = tl.program_id(0) * C.tile_rows
     queries = tl.load(_tile(query, first_row, C.tile_rows, C.head_dim))
     unit = scoring.scale * 1.4426950408889634
-    peak, weight, total = start_softmax(C.tile_rows, C.head_dim)
-    for first_key in range(0, shape.keys, C.tile_keys):
+    row_max, row_sum, total = start_softmax(C.tile_rows, C.head_dim)
+    for first_key in range(0, batch.shape.keys, C.tile_keys):
         keys = tl.load(_tile(key, first_key, C.tile_keys, C.head_dim))
         scores = tl.dot(queries, tl.trans(keys))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * unit)
-        weights = tl.exp2(scores * unit - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
-        weight = weight * decay + tl.sum(weights, 1)
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * unit)
+        weights = tl.exp2(scores * unit - new_max[:, None])
+        alpha = tl.exp2(row_max - new_max)
+        row_sum = row_sum * alpha + tl.sum(weights, 1)
         values = tl.load(_tile(value, first_key, C.tile_keys, C.head_dim))
-        total = tl.dot(weights.to(values.dtype), values, total * decay[:, None])
-        peak = new_peak
-    result = (total / weight[:, None]).to(queries.dtype)
+        total = tl.dot(weights.to(values.dtype), values, total * alpha[:, None])
+        row_max = new_max
+    result = (total / row_sum[:, None]).to(queries.dtype)
     tl.store(_tile(output, first_row, C.tile_rows, C.head_dim), result)

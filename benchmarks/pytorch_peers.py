@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
-from torch_sdpa_rocm.kernels.padding import key_is_kept, row_is_live
+from torch_sdpa_rocm.kernels.common.padding import key_is_kept, row_is_live
 
 from .runners import Runner, on_packed, takes_only, visible_keys
 from .workloads import Inputs

@@ -24,20 +24,16 @@ from torch_sdpa_rocm._extension import native
 from torch_sdpa_rocm.generator.compiler import run_triton, to_kernel
 from torch_sdpa_rocm.generator.kernel import Kernel
 from torch_sdpa_rocm.generator.spec import KernelSpec
-from torch_sdpa_rocm.generator.targets import AMD_ARCHITECTURES, Target, find_target
-from torch_sdpa_rocm.generator.tile_table import Row, Tiles, read_table, table_path
+from torch_sdpa_rocm.generator.tile_table import Row, read_table, table_path
+from torch_sdpa_rocm.kernels.chips import AMD_ARCHITECTURES, Chip, find_chip
+from torch_sdpa_rocm.kernels.registry import Tiles
 from torch_sdpa_rocm.testing._audit import audit_kernel
 from torch_sdpa_rocm.testing._cycle_model import time_kernel
 from torch_sdpa_rocm.testing._trial_calls import Size, serving, trial_call
 
 from . import accuracy, measure
 
-KINDS = {
-    "forward": "forward",
-    "query": "backward_query",
-    "keys": "backward_keys",
-    "decode": "decode",
-}
+KINDS = ("fwd", "bwd_dq", "bwd_dkdv", "decode")
 CHOICES = {
     "rows": (16, 32, 64, 128, 256),
     "keys": (16, 32, 64, 128),
@@ -68,7 +64,7 @@ def _on_model(kernel: Kernel, spec: KernelSpec) -> tuple[float, Sequence[Tensor]
 def heaviest_spec(row: Row) -> KernelSpec:
     """Of those that the row covers."""
     dtype = "bf16" if row.bytes == 2 else "fp32"
-    spec = KernelSpec(dtype, row.width, row.width, kind=KINDS[row.kernel])
+    spec = KernelSpec(dtype, row.width, row.width, kind=row.kernel)
     if row.kernel == "decode":
         spec = replace(spec, scoring="scaled", rows=row.tiles.rows)
     if row.extras:
@@ -92,13 +88,13 @@ def neighbours(row: Row) -> Iterator[Tiles]:
                     yield replace(row.tiles, rows=other, warps=row.tiles.warps * other // now)
 
 
-def _build(spec: KernelSpec, target: Target, tiles: Tiles) -> Kernel | str:
+def _build(spec: KernelSpec, chip: Chip, tiles: Tiles) -> Kernel | str:
     """Or why it is no candidate."""
     try:
-        kernel = to_kernel(run_triton(spec, target, tiles), spec, target, tiles)
+        kernel = to_kernel(run_triton(spec, chip, tiles), spec, chip, tiles)
     except (RuntimeError, TritonError) as error:
         return str(error).splitlines()[-1]
-    if target.is_amd:
+    if chip.is_amd:
         audit = audit_kernel(kernel)
         must_not_spill = spec.dtype != "fp32" and spec.head_dim <= 128
         if problems := audit["problems"] + ["it spills"] * (
@@ -115,15 +111,13 @@ def _agree(results: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
     )
 
 
-def tune_row(row: Row, target: Target, timer: Timer, pool: Executor, steps: int) -> Row:
+def tune_row(row: Row, chip: Chip, timer: Timer, pool: Executor, steps: int) -> Row:
     spec = heaviest_spec(row)
     times: dict[Tiles, float] = {}
     expected: Sequence[Tensor] = ()
     for _ in range(steps):
         fresh = [tiles for tiles in (row.tiles, *neighbours(row)) if tiles not in times]
-        for tiles, kernel in zip(
-            fresh, pool.map(partial(_build, spec, target), fresh), strict=True
-        ):
+        for tiles, kernel in zip(fresh, pool.map(partial(_build, spec, chip), fresh), strict=True):
             times[tiles], outcome = math.inf, kernel
             if isinstance(kernel, Kernel):
                 time, results = timer(kernel, spec)
@@ -170,8 +164,8 @@ def main() -> None:
     if arguments.output and not arguments.output.parent.is_dir():
         parser.error(f"--output: {arguments.output.parent} is no folder")
 
-    target = find_target(arguments.model or native.open_gpu(0).architecture)
-    path = table_path(target)
+    chip = find_chip(arguments.model or native.open_gpu(0).architecture)
+    path = table_path(chip)
     rows = read_table(path)
     filters = ("kernel", "bytes", "width", "extras")
     chosen = [r for r in rows if all(getattr(r, name) in vars(arguments)[name] for name in filters)]
@@ -182,7 +176,7 @@ def main() -> None:
     print("Modelled cycles:" if arguments.model else "Measured microseconds:")
     jobs = min(len(os.sched_getaffinity(0)), 16)
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-        tuned = {row: tune_row(row, target, timer, pool, arguments.steps) for row in chosen}
+        tuned = {row: tune_row(row, chip, timer, pool, arguments.steps) for row in chosen}
     text = table_text(path.read_text(encoding="utf-8"), [tuned.get(row, row) for row in rows])
     (arguments.output or path).write_text(text, encoding="utf-8")
     print(f"Wrote {arguments.output or path}")

@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 
-from torch_sdpa_rocm.kernels.padding import row_is_live
+from torch_sdpa_rocm.kernels.common.padding import row_is_live
 
 # From a sequence's rank, between 0 and 1, to its share of S.
 LENGTH_SHARES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {

@@ -12,7 +12,7 @@ from support.launch_check import checking_launches
 from support.mock_hip import MockHip, skip_unless_buildable
 from support.native import build_mock_hip
 from support.tuning import NEVER, tuned_from
-from torch_sdpa_rocm.generator.targets import AMD_ARCHITECTURES
+from torch_sdpa_rocm.kernels.chips import AMD_ARCHITECTURES
 from torch_sdpa_rocm.testing import emulate
 from torch_sdpa_rocm.testing._emulation import WAVE_ORDERS
 

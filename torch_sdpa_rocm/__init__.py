@@ -4,7 +4,8 @@ Importing the package registers `torch.ops.sdpa_rocm`. It starts no GPU runtime.
 """
 
 from . import integrations, reference, testing
-from ._backends import explain, use_backend
+from ._backends import use_backend
+from ._explanations import explain, record
 from ._merging import apply_sinks, merge_attention
 from .ops import attention, paged_attention, scaled_dot_product_attention, varlen_attention
 
@@ -16,6 +17,7 @@ __all__ = [
     "integrations",
     "merge_attention",
     "paged_attention",
+    "record",
     "reference",
     "scaled_dot_product_attention",
     "testing",

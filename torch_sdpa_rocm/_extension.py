@@ -5,7 +5,10 @@ from pathlib import Path
 
 import torch
 
-from .generator.store import kernel_for_dispatcher
+from .generator.store import kernel_for_dispatcher, why_missing
+from .kernels.aiter_families import ASM_KERNELS
+from .kernels.chips import CHIPS, OLDEST_NVIDIA
+from .kernels.registry import KINDS
 
 _REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir <the checkout or its git URL>"
 
@@ -31,7 +34,9 @@ _check_build()
 from . import _C as native  # noqa: E402
 from .asm.files import file_for_dispatcher  # noqa: E402
 
+native.set_tables(CHIPS, OLDEST_NVIDIA, KINDS.values(), ASM_KERNELS)
 native.set_kernel_source(kernel_for_dispatcher)
+native.set_kernel_check(why_missing)
 native.set_asm_source(file_for_dispatcher)
 
 __all__ = ["native"]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _extension, _fakes, _flops, _transforms  # noqa: F401  (they register the operators)
+from ._registration import fakes, flops, transforms  # noqa: F401  (they register the operators)
 
 _attention = torch.ops.sdpa_rocm.attention.default
 _varlen_attention = torch.ops.sdpa_rocm.varlen_attention.default
@@ -13,7 +13,7 @@ _paged_attention = torch.ops.sdpa_rocm.paged_attention.default
 _scaled_dot_product_attention = torch.ops.sdpa_rocm.scaled_dot_product_attention.default
 _lower_right_attention = torch.ops._sdpa_rocm.lower_right_attention.default
 
-# As _transforms.py does for the public composite operator.
+# As _registration/transforms.py does for the public composite operator.
 _library = torch.library.Library("_sdpa_rocm", "IMPL")
 _library.impl(
     _lower_right_attention, _lower_right_attention.decompose, "FuncTorchDynamicLayerFrontMode"

@@ -85,7 +85,7 @@ struct BackwardArguments {
   Number grad_output_head, grad_output_batch, grad_output_row;
   Number grad_key_head, grad_key_batch;
   Number grad_value_head, grad_value_batch, grad_value_row;
-  Number terms_head;
+  Number deltas_head;
   Pointer query_sums, key_sums, query_starts, key_starts;
   Number most_queries;
   Number window[2];  // for files that we do not use
@@ -96,7 +96,7 @@ static_assert(offsetof(BackwardArguments, scale) == 0x090);
 static_assert(offsetof(BackwardArguments, heads_per_key_head) == 0x100);
 static_assert(offsetof(BackwardArguments, keys) == 0x150);
 static_assert(offsetof(BackwardArguments, grad_output_head) == 0x1c0);
-static_assert(offsetof(BackwardArguments, terms_head) == 0x240);
+static_assert(offsetof(BackwardArguments, deltas_head) == 0x240);
 static_assert(offsetof(BackwardArguments, most_queries) == 0x290);
 
 }  // namespace sdpa_rocm

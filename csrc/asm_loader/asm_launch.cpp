@@ -17,13 +17,10 @@ constexpr uint32_t kPermuteTiles = 2;
 constexpr uint32_t kPermuteTilesAndEightHeads = 4;
 constexpr uint32_t kMostQueriesToPermuteHeads = 16384;
 
-bool pairs_tiles(const AsmKernel& kernel) {
-  const bool is_gfx942_hd192 = kernel.architecture == "gfx942" && kernel.head_dim == 192;
-  return kernel.is_causal && !kernel.is_gfx1250() && !is_gfx942_hd192;
-}
+bool pairs_tiles(const AsmKernel& kernel) { return kernel.is_causal && kernel.has("pairs"); }
 
 uint32_t order_of(const AsmFile& file, const AsmCall& call) {
-  if (file.kernel.is_gfx1250()) return kGfx1250Order;
+  if (file.kernel.arguments == AsmArguments::Gfx1250Forward) return kGfx1250Order;
   if (file.needs_plain_order || !pairs_tiles(file.kernel)) return 0;
   const bool permutes_heads = call.heads % 8 == 0 && call.queries <= kMostQueriesToPermuteHeads;
   return kSecondTileBackwards | (permutes_heads ? kPermuteTilesAndEightHeads : kPermuteTiles);
@@ -34,9 +31,7 @@ Grid grid_of(const AsmKernel& kernel, const AsmCall& call) {
   const uint32_t rows = kernel.tile_rows * (pairs_tiles(kernel) ? 2 : 1);
   const uint32_t tiles = (call.queries + rows - 1) / rows;
   if (kernel.is_grouped) return {call.heads, call.batch, tiles};
-  if (kernel.is_gfx1250() || (kernel.architecture == "gfx942" && kernel.head_dim == 192)) {
-    return {call.heads, tiles, call.batch};
-  }
+  if (kernel.has("heads_first")) return {call.heads, tiles, call.batch};
   return {tiles, call.heads, call.batch};
 }
 
@@ -86,7 +81,7 @@ void launch_asm(const Gpu& gpu, const AsmFile& file, const AsmPlan& plan, const 
                 .argument_buffer = std::as_writable_bytes(std::span(&arguments, 1)),
                 .tensors = tensors});
   };
-  if (kernel.is_gfx1250()) {
+  if (kernel.arguments == AsmArguments::Gfx1250Forward) {
     auto arguments = common_arguments<Gfx1250ForwardArguments>(file, call);
     arguments.sinks = call.sinks;
     return launch(arguments);
@@ -141,15 +136,14 @@ void launch_asm(const Gpu& gpu, const AsmFile& file, const AsmPlan& plan,
       .grad_value_head = call.grad_value.head,
       .grad_value_batch = call.grad_value.batch,
       .grad_value_row = call.grad_value.row,
-      .terms_head = call.terms_head,
+      .deltas_head = call.deltas_head,
       .query_sums = call.groups.query_sums,
       .key_sums = call.groups.key_sums,
       .query_starts = call.groups.query_starts,
       .key_starts = call.groups.key_starts,
       .most_queries = call.queries,
   };
-  // A causal workgroup takes a tile of keys from each end.
-  const uint32_t keys = kernel.tile_rows * (kernel.is_causal ? 2 : 1);
+  const uint32_t keys = kernel.tile_rows * (pairs_tiles(kernel) ? 2 : 1);
   gpu.launch({.function = plan.function,
               .grid = {(call.keys + keys - 1) / keys, call.heads, call.batch},
               .threads = kernel.threads,

@@ -23,23 +23,19 @@ struct AsmCall {
   uint32_t batch, heads, heads_per_key_head, queries, keys;
   float scale;
   AsmGroups groups;
-  const void* sinks;  // fp32 [heads], where takes_sinks()
+  const void* sinks;  // fp32 [heads], for a kernel with that trait
 };
 
-// The accumulator of dQ is fp32, and laid out like the row terms with a row in place of each.
+// The accumulator of dQ is fp32, and laid out like the deltas with a row in place of each.
 struct AsmBackwardCall {
   AsmRows query, key, value, grad_output;
   AsmRows grad_key, grad_value;  // for each head of the query
   const void *shifts, *deltas, *accumulator;
-  uint32_t terms_head;
+  uint32_t deltas_head;
   uint32_t batch, heads, heads_per_key_head, queries, keys;
   float scale;
   AsmGroups groups;
 };
-
-inline bool takes_sinks(const AsmKernel& kernel) {
-  return kernel.is_gfx1250() && kernel.head_dim == 64;
-}
 
 void launch_asm(const Gpu& gpu, const AsmFile& file, const AsmPlan& plan, const AsmCall& call,
                 void* stream, std::span<const LaunchTensor> tensors);

@@ -10,12 +10,12 @@ std::optional<std::string> asm_file_defect(const AsmKernel& kernel, std::string_
   try {
     const code_object::CodeObject file(image);
     if (file.architecture() != kernel.architecture) {
-      return "it is built for " + file.architecture() + ", not " + std::string(kernel.architecture);
+      return "it is built for " + file.architecture() + ", not " + kernel.architecture;
     }
-    const code_object::Kernel found = file.kernel(kernel.symbol);
-    const size_t ours = kernel.is_backward    ? sizeof(BackwardArguments)
-                        : kernel.is_gfx1250() ? sizeof(Gfx1250ForwardArguments)
-                                              : kGfx9Bf16ArgumentBytes;
+    const code_object::Kernel found = file.kernel(kernel.symbol());
+    constexpr size_t kBytes[] = {kGfx9Bf16ArgumentBytes, sizeof(Gfx1250ForwardArguments),
+                                 sizeof(BackwardArguments)};
+    const size_t ours = kBytes[static_cast<int>(kernel.arguments)];
     const bool declares_all =
         ours == kGfx9Bf16ArgumentBytes && found.argument_bytes == sizeof(Gfx9ForwardArguments);
     if (found.argument_bytes != ours && !declares_all) {
@@ -33,7 +33,7 @@ bool has_older_arguments(const AsmKernel& kernel, std::string_view image) {
   try {
     const code_object::CodeObject file(image);
     return file.architecture() == kernel.architecture &&
-           file.kernel(kernel.symbol).argument_bytes < sizeof(BackwardArguments);
+           file.kernel(kernel.symbol()).argument_bytes < sizeof(BackwardArguments);
   } catch (const std::runtime_error&) {
     return false;  // asm_file_defect says what is wrong.
   }

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "catalog.h"
+#include "asm_kernel.h"
 
 namespace sdpa_rocm {
 

@@ -10,8 +10,7 @@ namespace {
 
 struct Library {
   Replaceable<AsmSource> source;
-  // A setting's text is never freed.
-  SharedCache<std::pair<const AsmKernel*, std::string_view>, AsmFile> files;
+  SharedCache<std::pair<const AsmKernel*, std::string>, AsmFile> files;
   SharedCache<std::pair<const Gpu*, std::shared_ptr<const AsmFile>>, AsmPlan> plans;
 };
 
@@ -27,21 +26,21 @@ void set_asm_source(AsmSource source) { library().source.set(std::move(source));
 
 std::shared_ptr<const AsmFile> asm_file(const AsmKernel& kernel) {
   const auto find = [&] { return library().source.get()(kernel); };
-  return library().files.get({&kernel, asm_directory_setting.value()}, find).value;
+  return library().files.get({&kernel, value_of(kAsmDirectorySetting)}, find).value;
 }
 
 std::shared_ptr<const AsmPlan> asm_plan(const Gpu& gpu,
                                         const std::shared_ptr<const AsmFile>& file) {
   bool logs = false;
   const auto [plan, is_new] = library().plans.get({&gpu, file}, [&] {
-    logs = log_setting.is_on();
+    logs = is_on(kLogSetting);
     Module module(gpu, file->image);
-    void* function = module.function(file->kernel.symbol, 0);
+    void* function = module.function(file->kernel.symbol(), 0);
     return AsmPlan{std::move(module), function};
   });
   if (is_new && logs) {
     std::cerr << c10::str("sdpa_rocm: new plan on device ", gpu.index, " (", gpu.architecture,
-                          "): ", file->kernel.name, ", from ", file->kernel.file, "\n");
+                          "): ", file->kernel.name(), ", from ", file->kernel.file, "\n");
   }
   return plan;
 }

@@ -5,7 +5,7 @@
 #include <memory>
 #include <optional>
 
-#include "catalog.h"
+#include "asm_kernel.h"
 #include "runtime/module.h"
 
 namespace sdpa_rocm {

@@ -15,7 +15,8 @@
 int main(int, char** arguments) {
   std::ifstream stream(arguments[1], std::ios::binary);
   const std::vector<char> original(std::istreambuf_iterator<char>(stream), {});
-  const auto& kernel = *sdpa_rocm::find_asm_kernel({"gfx950", false, 128, 128, false, true});
+  sdpa_rocm::AsmKernel kernel{{"gfx950"}};
+  kernel.function = "fmha_fwd_hd128_bf16_group";
 
   // Most of the file is machine code, which the reader never looks at.
   Elf64_Ehdr header;

@@ -10,18 +10,23 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_sdpa_rocm import explain
-from torch_sdpa_rocm._schemas import BACKWARD_OF, WITH_RESIDUAL
+from torch_sdpa_rocm._registration.schemas import BACKWARD_OF, PAGED, WITH_RESIDUAL
 
-ATTENTION = torch.ops.sdpa_rocm.attention
+FORWARD_OPERATORS = {
+    *WITH_RESIDUAL,
+    *WITH_RESIDUAL.values(),
+    PAGED,
+    torch.ops.sdpa_rocm.attention.out,
+}
 
 
 def _gradients_written_by(kernels):
     """Of query, key, value and bias."""
     if any(name.startswith("aiter::fmha_bwd") for name in kernels):
-        assert not any(re.match("backward_(?!asm_|redo_|deltas_)", name) for name in kernels)
+        assert not any(re.match("bwd_(?!redo_|delta_)", name) for name in kernels)
         return [True, True, True, False]
-    writers = ("query", "keys?", "keys|value", "bias")
-    return [any(re.match(f"backward_({writer})_", name) for name in kernels) for writer in writers]
+    writers = ("dq", "dkdv|dk", "dkdv|dv", "dbias")
+    return [any(re.match(f"bwd_({writer})_", name) for name in kernels) for writer in writers]
 
 
 class _LaunchCheck(TorchDispatchMode):
@@ -35,12 +40,13 @@ class _LaunchCheck(TorchDispatchMode):
         ran = self.emulation.launches[earlier:]
         if operator in BACKWARD_OF.values():
             assert not ran or _gradients_written_by(ran) == arguments[4]
-        is_training = operator is WITH_RESIDUAL[ATTENTION.default]
-        if operator.overloadpacket is not ATTENTION and not is_training:
+        if operator not in FORWARD_OPERATORS:
             return results
+        name = operator.overloadpacket.__name__.removesuffix("_forward")
         names = [argument.name for argument in operator._schema.arguments]
-        with torch.set_grad_enabled(is_training):
-            named = explain(**dict(zip(names, arguments, strict=False))).kernels
+        options = dict(zip(names[3:], arguments[3:], strict=False))
+        with torch.set_grad_enabled(operator in WITH_RESIDUAL.values()):
+            named = explain(*arguments[:3], name, **options).kernels
         assert list(dict.fromkeys(ran)) == named
         return results
 

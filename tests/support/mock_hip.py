@@ -16,10 +16,11 @@ import pytest
 
 from torch_sdpa_rocm._extension import native
 from torch_sdpa_rocm.asm.files import file_for_dispatcher
-from torch_sdpa_rocm.generator.compiler import alignment_promises, signature, triton_version
+from torch_sdpa_rocm.generator.compiler import alignment_promises, signature
+from torch_sdpa_rocm.generator.installed_triton import triton_version
 from torch_sdpa_rocm.generator.spec import KernelSpec
 from torch_sdpa_rocm.generator.store import kernel_for_dispatcher
-from torch_sdpa_rocm.generator.targets import find_target
+from torch_sdpa_rocm.kernels.chips import find_chip
 from torch_sdpa_rocm.testing import _emulator
 
 from . import raw_launch
@@ -34,6 +35,7 @@ DEVICES = [
     "gfx942",
     "gfx942",
     "gfx942",
+    "sm_90",  # Nothing executes on it, but the dispatcher makes Hopper's launches.
 ]
 MI300A, PARTITION = 7, 8
 # The name, the compute units and the XCDs.
@@ -62,6 +64,7 @@ class Launch:
 @dataclass
 class AsmCode:
     name: str
+    file: str
     architecture: str
     symbol: str
     code: bytes
@@ -76,7 +79,7 @@ def device_of(name):
 
 
 def skip_unless_buildable(name):
-    if triton_version() < find_target(name).oldest_triton:
+    if triton_version() < find_chip(name).oldest_triton:
         pytest.skip(f"Triton {triton_version()} cannot build for {name}")
 
 
@@ -101,6 +104,7 @@ class MockHip:
         native.clear_plans()
         native.set_kernel_source(self.find_kernel)
         native.set_asm_source(self.find_asm_file)
+        self.kernel_source = kernel_for_dispatcher
         self._offered = []  # all that the dispatcher may load
         self.calls = collections.Counter()
         self.launches = []
@@ -129,16 +133,18 @@ class MockHip:
         return getattr(self._thread, "capture_mode", GLOBAL_CAPTURE_MODE)
 
     def find_kernel(self, architecture, spec_json):
-        kernel = kernel_for_dispatcher(architecture, spec_json)
-        self._offered.append((kernel, KernelSpec(**json.loads(spec_json))))
+        kernel = self.kernel_source(architecture, spec_json)
+        if not isinstance(kernel, str):
+            self._offered.append((kernel, KernelSpec(**json.loads(spec_json))))
         return kernel
 
     def find_asm_file(self, kernel):
         file = file_for_dispatcher(kernel)
         if file.refusal is None:
             (symbol,) = set(re.findall(rb"_ZN5aiter\w+E", file.code))
+            name = f"aiter::{kernel.function}"
             self._offered.append(
-                (AsmCode(kernel.file, kernel.architecture, symbol.decode(), file.code), None)
+                (AsmCode(name, kernel.file, kernel.architecture, symbol.decode(), file.code), None)
             )
         return file
 
@@ -230,7 +236,7 @@ class MockHip:
                 name: int.from_bytes(ctypes.string_at(address, size), "little")
                 for (name, size), address in zip(kernel.parameters, addresses, strict=True)
             }
-            check_alignment_promises(spec, find_target(kernel.architecture), values)
+            check_alignment_promises(spec, find_chip(kernel.architecture), values)
         self.launches.append(Launch(kernel.name, self.current_device, x * y * z, values))
         if count := min(x, self.most_workgroups):
             chip = kernel.architecture

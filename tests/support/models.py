@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from torch_sdpa_rocm import integrations
-from torch_sdpa_rocm._schemas import BACKWARD_OF, WITH_RESIDUAL, by_name
+from torch_sdpa_rocm._registration.schemas import BACKWARD_OF, WITH_RESIDUAL, by_name
 
 IMPLEMENTATIONS = ("sdpa_rocm", "eager")
 TINY = {

@@ -6,11 +6,11 @@ from typing import Any
 
 from ..generator.spec import KernelSpec
 from ..generator.store import find_kernel
-from ..generator.targets import AMD_ARCHITECTURES
+from ..kernels.chips import AMD_ARCHITECTURES
 from ..testing._audit import audit_kernel
 from ..testing._cycle_model import describe_timing, time_kernel
 from ..testing._disassembler import find_disassembler
-from ..testing._trial_calls import KINDS_WITH_TRIALS
+from ..testing._trial_calls import has_trial
 from .kernel_batch import add_kernel_arguments, for_each_kernel
 
 
@@ -32,8 +32,8 @@ def _audit(with_model: bool, architecture: str, spec: KernelSpec) -> dict[str, A
     report = audit_kernel(kernel)
     if with_model and not report["problems"]:
         try:
-            has_trial = spec.kind in KINDS_WITH_TRIALS
-            report["model"] = describe_timing(time_kernel(kernel, spec)[0]) if has_trial else None
+            timing = time_kernel(kernel, spec)[0] if has_trial(spec) else None
+            report["model"] = timing and describe_timing(timing)
         except RuntimeError as fault:
             report["problems"].append(f"it fails on the emulator: {fault}")
     return report

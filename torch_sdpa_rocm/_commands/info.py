@@ -16,7 +16,8 @@ from ..asm.files import examine
 from ..asm.locations import HOW_TO_GET_AITER, asm_directory, setting_problem
 from ..generator.kernel import UnusableKernelFile, read_kernel
 from ..generator.store import bundle_directory, cache_directory, has_triton, stale_caches
-from ..generator.targets import AMD_ARCHITECTURES
+from ..kernels.aiter_families import ASM_KERNELS
+from ..kernels.chips import AMD_ARCHITECTURES
 from ..testing._disassembler import find_disassembler
 
 # Ours, then those that decide which GPUs the runtime shows, and as what.
@@ -92,7 +93,7 @@ def _bundle(directory: Path, problems: list[str]) -> dict[str, Any]:
 
 
 def _asm_files(architecture: str) -> dict[str, Any]:
-    files = [examine(k) for k in native.asm_catalog() if k.architecture == architecture]
+    files = [examine(k) for k in ASM_KERNELS if k.architecture == architecture]
     found = [file for file in files if file.state != "missing"]
     trusted = [file for file in found if file.state == "trusted"]
     return {

@@ -7,13 +7,13 @@ from typing import Any
 from ..generator.installed_triton import has_triton
 from ..generator.kernel import write_kernel
 from ..generator.store import build_kernel
-from ..generator.targets import AMD_ARCHITECTURES, find_target
+from ..kernels.chips import AMD_ARCHITECTURES, find_chip
 from .kernel_batch import add_kernel_arguments, for_each_kernel
 
 
 def _architecture(text: str) -> str:
     try:
-        return find_target(text).architecture
+        return find_chip(text).architecture
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 

@@ -12,7 +12,8 @@ from ..asm.locations import HOW_TO_GET_AITER, setting_problem
 from ..asm.trials import NoVerdict, Place, emulated, try_file
 from ..asm.verdicts import read_verdicts
 from ..generator.store import cache_directory
-from ..generator.targets import AMD_ARCHITECTURES
+from ..kernels.aiter_families import ASM_KERNELS
+from ..kernels.chips import AMD_ARCHITECTURES
 from ..testing._disassembler import find_disassembler
 
 
@@ -75,7 +76,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if problem := setting_problem():
         raise RuntimeError(f"sdpa_rocm: {problem}")
     places = _places(arguments.emulate)
-    found = [examine(kernel) for kernel in native.asm_catalog() if kernel.architecture in places]
+    found = [examine(kernel) for kernel in ASM_KERNELS if kernel.architecture in places]
     found = [file for file in found if file.state not in ("missing", "outdated")]
     if not found:
         raise RuntimeError(

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ..generator.store import CANNOT_BUILD
-from ..generator.targets import AMD_ARCHITECTURES
+from ..kernels.chips import AMD_ARCHITECTURES
 from ..testing._disassembler import find_disassembler
 from ..testing._self_checks import CHECKS, Skipped, run_check
 from . import info

@@ -1,13 +1,14 @@
 """Reads one of AITER's files, checks it, and says whether it may run."""
 
-import csv
 import dataclasses
 import functools
 import hashlib
 import warnings
 from pathlib import Path
 
-from .._C import AsmKernel
+from .._C import asm_file_defect, has_older_arguments
+from ..kernels.aiter_families import AsmKernel
+from ..kernels.tables import read_rows
 from .locations import HOW_TO_GET_AITER, asm_directory, setting_problem
 from .trials import NoVerdict, emulated, try_file
 from .verdicts import UnreadableVerdict, read_verdicts
@@ -42,22 +43,18 @@ class AsmFile:
         return None if self.state == "trusted" else self.reason
 
 
-def dtype_of(kernel: AsmKernel) -> str:
-    return "fp16" if kernel.is_fp16 else "bf16"
-
-
 def computes(kernel: AsmKernel) -> str:
     mask = "top-left" if kernel.is_top_left else "causal" if kernel.is_causal else "plain"
     mode = "grouped" if kernel.is_grouped else "dense"
     what = f"{kernel.architecture} d{kernel.head_dim}/{kernel.value_dim} {mask} {mode}"
-    return f"{what} {dtype_of(kernel)} backward" if kernel.is_backward else what
+    if kernel.is_backward:
+        return f"{what} {kernel.dtype} backward"
+    return what if kernel.dtype == "bf16" else f"{what} {kernel.dtype}"
 
 
 @functools.cache
 def _table(name: str) -> dict[str, dict[str, str]]:
-    text = Path(__file__).with_name(name).read_text(encoding="utf-8")
-    lines = (line for line in text.splitlines() if line[:1] != "#")
-    return {row["sha256"]: row for row in csv.DictReader(lines, skipinitialspace=True)}
+    return {row["sha256"]: row for row in read_rows(Path(__file__).with_name(name))}
 
 
 def known_files() -> dict[str, dict[str, str]]:
@@ -117,13 +114,13 @@ def examine(kernel: AsmKernel) -> AsmFile:
         return AsmFile(kernel, "missing", f"there is no {path}", path)
     except OSError as problem:
         return AsmFile(kernel, "damaged", f"{path} cannot be read: {problem.strerror}", path)
-    if kernel.has_older_arguments(code):
+    if has_older_arguments(kernel, code):
         reason = (
             f"the files in {path.parent} are of an older release, and take other arguments; "
             "a ROCm/aiter checkout has newer ones"
         )
         return AsmFile(kernel, "outdated", reason, path)
-    if defect := kernel.defect_of(code):
+    if defect := asm_file_defect(kernel, code):
         return AsmFile(kernel, "damaged", f"{path} is unusable: {defect}", path)
     reason = f"{path} is not a known file; run `python -m torch_sdpa_rocm qualify` to try it"
     quirks = BACKWARD_QUIRKS if kernel.is_backward else FORWARD_QUIRKS

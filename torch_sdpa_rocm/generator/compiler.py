@@ -1,93 +1,34 @@
 """Compiles a kernel with Triton. No GPU is needed."""
 
 import contextlib
+import importlib
 import math
 import re
-import uuid
 from dataclasses import replace
+from functools import partial
 from typing import Any, get_type_hints
 
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, CompiledKernel, make_backend
-from triton.experimental.gluon._runtime import GluonASTSource
+from triton.compiler import CompiledKernel
 
-from ..kernels.accumulator import backward_begin, backward_end
-from ..kernels.arguments import Bias, BiasGradient, Cache, Constants, Rows
-from ..kernels.asm_backward_helpers import backward_asm_keys, backward_asm_query, backward_asm_rows
-from ..kernels.asm_helpers import asm_finish, asm_prepare
-from ..kernels.backward_bias import backward_bias
-from ..kernels.backward_keys import backward_keys
-from ..kernels.backward_query import backward_query
-from ..kernels.decode import decode_join, decode_segment
-from ..kernels.forward import attention_forward
-from ..kernels.ordering import open_queue, order_by_length
-from . import llvm_hints
-from .installed_triton import compiler_identity
+from ..kernels.arguments import Arguments, Bias, BiasGradient, Cache, Rows, leaves
+from ..kernels.chips import Chip
+from ..kernels.constants import Constants
+from ..kernels.registry import KINDS, Tiles, asm_backward_dims, residual_dims
+from . import triton_compat
+from .amd_passes.llvm_hints import with_hints
+from .amd_passes.wmma_spacing import with_wmma_spacing
+from .installed_triton import compiler_identity, triton_version
 from .kernel import Kernel, source_digest
-from .spec import ELEMENT_BYTES, FP8_DTYPES, PAGE_RUN, TUNED_KINDS, KernelSpec
-from .targets import Target
-from .tile_table import TABLE_KERNELS, Tiles
-from .wmma_spacing import with_wmma_spacing
+from .spec import ELEMENT_BYTES, FP8_DTYPES, PAGE_RUN, KernelSpec
 
-SOURCES = {
-    "forward": attention_forward,
-    "order_by_length": order_by_length,
-    "open_queue": open_queue,
-    "decode": decode_segment,
-    "decode_join": decode_join,
-    "backward_rows": backward_query,
-    "backward_query": backward_query,
-    "backward_deltas": backward_query,
-    "backward_redo_query": backward_query,
-    "backward_redo_keys": backward_keys,
-    "backward_begin": backward_begin,
-    "backward_end": backward_end,
-    "backward_keys": backward_keys,
-    "backward_key": backward_keys,
-    "backward_value": backward_keys,
-    "backward_bias": backward_bias,
-    "asm_prepare": asm_prepare,
-    "asm_finish": asm_finish,
-    "backward_asm_rows": backward_asm_rows,
-    "backward_asm_query": backward_asm_query,
-    "backward_asm_unshuffle": backward_asm_query,
-    "backward_asm_keys": backward_asm_keys,
-}
 VECTOR_BYTES = 16
 NVIDIA_REGISTERS_PER_LANE = 512
 
 
-class _UncachedSource(ASTSource):
-    """Never found in Triton's own cache, which would hand back a truncated file unchecked."""
-
-    def hash(self) -> str:
-        return uuid.uuid4().hex
-
-
-class _UncachedGluonSource(_UncachedSource, GluonASTSource):
-    pass
-
-
 def source_of(spec: KernelSpec) -> Any:
-    # These are imported late, since Gluon's names change between releases.
-    if spec.kind == "forward_hopper":
-        from ..kernels.hopper.forward import forward_hopper
-
-        return forward_hopper
-    if spec.kind == "backward_hopper":
-        from ..kernels.hopper.backward import backward_hopper
-
-        return backward_hopper
-    if spec.kind == "forward_pingpong":
-        from ..kernels.pingpong.forward import forward_pingpong
-
-        return forward_pingpong
-    return SOURCES[spec.kind]
-
-
-def triton_version() -> tuple[int, ...]:
-    return tuple(int(part) for part in re.findall(r"\d+", triton.__version__)[:2])
+    module, function = KINDS[spec.kind].source.split(":")
+    return getattr(importlib.import_module(f"..kernels.{module}", __package__), function)
 
 
 def _row_alignment(dtype: str, width: int) -> int:
@@ -96,56 +37,49 @@ def _row_alignment(dtype: str, width: int) -> int:
 
 
 def _key_alignment(spec: KernelSpec) -> int:
-    loops_over_rows = TABLE_KERNELS.get(spec.kind) == "keys"
-    if spec.bias_layout == "aligned" and not loops_over_rows:
+    if spec.bias_layout == "aligned" and not KINDS[spec.kind].is_over_keys:
         return VECTOR_BYTES // ELEMENT_BYTES[spec.bias_dtype]
     if spec.dropout:
         return 2
     return PAGE_RUN if spec.pages != "none" and not spec.small_pages else 1
 
 
-def _pairs_values(spec: KernelSpec, target: Target) -> bool:
-    if target.architecture == "gfx1250":  # It transposes bytes as it reads LDS.
+def _pairs_values(spec: KernelSpec, chip: Chip) -> bool:
+    if chip.transposes_bytes:
         return False
     is_wide = spec.value_dim % VECTOR_BYTES == 0 and spec.value_dim > 32
     return spec.pages in FP8_DTYPES and spec.dtype != "fp32" and is_wide
 
 
-def _has_residual(spec: KernelSpec, target: Target) -> bool:
-    """Where a one-pass backward kernel exists, as in `csrc/hip/operators/training.cpp`."""
-    if spec.kind == "backward_rows":  # It needs none, and LLVM would take minutes for gfx1250.
-        return False
-    has_one_pass = spec.head_dim == 128 if target.is_amd else target.architecture == "sm_90"
-    return has_one_pass and replace(spec, kind="forward").is_plain_forward
+def _has_residual(spec: KernelSpec, chip: Chip) -> bool:
+    """Only AITER's backward may follow a portable forward: a tuned one has a tuned forward."""
+    kind = KINDS[spec.kind]
+    dims_of = residual_dims if kind.tuned or kind.is_backward else asm_backward_dims
+    return spec.is_plain and (spec.head_dim, spec.value_dim) in dims_of(chip.architecture)
 
 
-def constants(spec: KernelSpec, target: Target, tiles: Tiles) -> Constants:
+def constants(spec: KernelSpec, chip: Chip, tiles: Tiles) -> Constants:
     rows_are_vectors = all(
         _row_alignment(spec.dtype, width) == VECTOR_BYTES
         for width in (spec.head_dim, spec.value_dim)
     )
-    return Constants(
+    usual = Constants(
         name=spec.name,
-        kind=spec.kind,
-        chip=target.architecture,
+        chip=chip,
         waves=tiles.warps,
         head_dim=spec.head_dim,
         value_dim=spec.value_dim,
         scoring=spec.scoring,
-        # fp32 results are too exact for the rounding of a fused shift, and AITER's kernels take
-        # theirs in base e.
-        fused_exponent=spec.scoring == "folded"
-        and spec.dtype != "fp32"
-        and spec.kind != "backward_asm_rows",
-        has_residual=_has_residual(spec, target),
+        # fp32 results are too exact for the rounding of a fused shift.
+        fused_exponent=spec.scoring == "folded" and spec.dtype != "fp32",
+        has_residual=_has_residual(spec, chip),
         bias_layout=spec.bias_layout,
         dropout=spec.dropout,
         packed=spec.packed,
         paged=spec.pages != "none",
         fp8=spec.pages if spec.pages in FP8_DTYPES else "none",
-        paired_values=_pairs_values(spec, target),
-        queries_in_fp16=spec.pages in FP8_DTYPES and spec.dtype == "bf16" and not target.is_amd,
-        fp8_is_native=spec.pages == target.native_fp8,
+        paired_values=_pairs_values(spec, chip),
+        queries_in_fp16=spec.pages in FP8_DTYPES and spec.dtype == "bf16" and not chip.is_amd,
         key_alignment=_key_alignment(spec),
         tile_rows=tiles.rows,
         tile_keys=tiles.keys,
@@ -153,25 +87,29 @@ def constants(spec: KernelSpec, target: Target, tiles: Tiles) -> Constants:
         loops=tiles.loops,
         descriptors=bool(tiles.descriptors) and rows_are_vectors,
     )
+    return replace(usual, **KINDS[spec.kind].constants)
 
 
 def signature(spec: KernelSpec) -> dict[str, Any]:
     """Each parameter's Triton type; a record's is the same record, holding its fields' types."""
-    source = source_of(spec)
-    annotations = get_type_hints(source.fn)
     bias_element = "i8" if spec.bias_dtype in ("bool", "none") else spec.bias_dtype
     cache_element = "i8" if spec.pages in FP8_DTYPES else spec.dtype
     elements = {Bias: bias_element, BiasGradient: bias_element, Cache: cache_element}
-    types: dict[str, Any] = {"logsumexp": "*fp32", "terms": "*fp32", "C": "constexpr"}
-    for name in set(source.arg_names) - set(types):
-        record = annotations[name]
+
+    def types_in(record: Any) -> Any:
         element = elements.get(record, spec.dtype)
-        fields = get_type_hints(record, include_extras=True).values()
-        types[name] = record(*(f.__metadata__[0].replace("element", element) for f in fields))
-    return {name: types[name] for name in source.arg_names}
+        return record._make(
+            types_in(kind)
+            if hasattr(kind, "_fields")
+            else kind.__metadata__[0].replace("element", element)
+            for kind in get_type_hints(record, include_extras=True).values()
+        )
+
+    types = types_in(Arguments)._asdict() | {"C": "constexpr"}
+    return {name: types[name] for name in source_of(spec).arg_names}
 
 
-def alignment_promises(spec: KernelSpec, target: Target) -> dict[tuple[int, int], list[list[Any]]]:
+def alignment_promises(spec: KernelSpec, chip: Chip) -> dict[tuple[int, int], list[list[Any]]]:
     element_bytes = ELEMENT_BYTES[spec.dtype]
     widths = {
         "query": spec.head_dim,
@@ -187,17 +125,17 @@ def alignment_promises(spec: KernelSpec, target: Target) -> dict[tuple[int, int]
     for name in ("key", "value"):
         alignment = _row_alignment(spec.key_dtype, widths[name])
         aligned[f"{name}_cache"] = (alignment, ELEMENT_BYTES[spec.key_dtype])
-    aligned["accumulator"] = (VECTOR_BYTES, ELEMENT_BYTES["fp32"])
+    aligned["dq_accum"] = (VECTOR_BYTES, ELEMENT_BYTES["fp32"])
     if spec.bias_layout == "aligned":
         aligned["bias"] = (VECTOR_BYTES, ELEMENT_BYTES[spec.bias_dtype])
 
     promises = {}
     for position, name in enumerate(source_of(spec).arg_names):
-        # Without the promise, each lane of `decode_join` takes one column through all segments.
+        # Without the promise, each lane of `decode_combine` takes one column through all splits.
         # Older Tritons would sum across AMD's lanes through LDS.
-        if name == "partials" and (spec.kind == "decode" or not target.is_amd):
+        if name == "partials" and (spec.rows or not chip.is_amd):
             promises[position, 0] = [["tt.divisibility", VECTOR_BYTES]]
-        if name in ("residual", "grades"):
+        if name in ("residual", "redo_flags"):
             promises[position, 0] = [["tt.divisibility", VECTOR_BYTES]]
         if name not in aligned:
             continue
@@ -209,51 +147,34 @@ def alignment_promises(spec: KernelSpec, target: Target) -> dict[tuple[int, int]
     return promises
 
 
-def flat_parameters(types: dict[str, Any]) -> dict[str, str]:
-    """The parameters of the code object, in order, with their Triton types."""
-    flat: dict[str, str] = {}
-    for name, kind in types.items():
-        if isinstance(kind, tuple):
-            flat |= {f"{name}.{field}": kind[i] for i, field in enumerate(kind._fields)}  # type: ignore[attr-defined]
-        elif kind != "constexpr":
-            flat[name] = kind
-    return flat | {"global_scratch": "*i8", "profile_scratch": "*i8"}
+def parameters_of(spec: KernelSpec) -> list[tuple[str, int]]:
+    """Those of the code object, in order, with their bytes."""
+    names = [*source_of(spec).arg_names, "global_scratch", "profile_scratch"]
+    return [
+        (path, 4 if kind in ("i32", "fp32") else 8)
+        for name in names
+        for path, kind in leaves(Arguments)
+        if path.partition(".")[0] == name
+    ]
 
 
-def run_triton(spec: KernelSpec, target: Target, tiles: Tiles) -> CompiledKernel:
-    if triton_version() < target.oldest_triton:
-        major, minor = target.oldest_triton
+def run_triton(spec: KernelSpec, chip: Chip, tiles: Tiles) -> CompiledKernel:
+    if triton_version() < chip.oldest_triton:
+        major, minor = chip.oldest_triton
         raise RuntimeError(
-            f"sdpa_rocm: kernels for {target.architecture} need Triton {major}.{minor} or later, "
+            f"sdpa_rocm: kernels for {chip.architecture} need Triton {major}.{minor} or later, "
             f"found {triton.__version__}. Upgrade it, or use a bundle built with a later one."
         )
-    if not isinstance(attention_forward, triton.JITFunction):
-        raise RuntimeError("sdpa_rocm: kernels cannot be compiled while TRITON_INTERPRET is set")
+    kind = KINDS[spec.kind]
     options = {"num_warps": tiles.warps, "num_stages": tiles.stages, "enable_fp_fusion": True}
-    if target.is_amd:
-        gpu = GPUTarget("hip", target.architecture, target.wave_size)
-        options["waves_per_eu"] = tiles.waves_per_simd
-        if spec.kind == "decode":
-            options["matrix_instr_nonkdim"] = 16  # so that a wave can own 16 rows
-    else:
-        gpu = GPUTarget("cuda", int(target.architecture.removeprefix("sm_")), target.wave_size)
-        if tiles.waves_per_simd > 2:  # A lane cannot have over 255 anyway.
-            options["maxnreg"] = NVIDIA_REGISTERS_PER_LANE // tiles.waves_per_simd // 8 * 8
-    hints = llvm_hints.applied if spec.kind == "forward_pingpong" else contextlib.nullcontext
-    with hints():
-        source = (_UncachedGluonSource if spec.kind in TUNED_KINDS else _UncachedSource)(
-            source_of(spec),
-            signature(spec),
-            {"C": constants(spec, target, tiles)},
-            alignment_promises(spec, target),
-        )
-        try:
-            return triton.compile(source, target=gpu, options=options)
-        except OSError as error:
-            raise RuntimeError(
-                f"sdpa_rocm: Triton could not build {spec.name}: {error}. It needs a writable "
-                "folder of its own, which TRITON_CACHE_DIR sets."
-            ) from error
+    if chip.is_amd:
+        options |= {"waves_per_eu": tiles.waves_per_simd} | kind.amd_options
+    elif tiles.waves_per_simd > 2:  # A lane cannot have over 255 anyway.
+        options["maxnreg"] = NVIDIA_REGISTERS_PER_LANE // tiles.waves_per_simd // 8 * 8
+    arguments = signature(spec), {"C": constants(spec, chip, tiles)}, alignment_promises(spec, chip)
+    hints = triton_compat.rewriting_llvm_ir(partial(with_hints, chip=chip))
+    with hints if kind.has_llvm_hints else contextlib.nullcontext():
+        return triton_compat.compile_function(source_of(spec), arguments, chip, options)
 
 
 def has_inline_assembly(compiled: CompiledKernel) -> bool:
@@ -276,34 +197,31 @@ def lds_reduction_steps(compiled: CompiledKernel) -> int | None:
 def code_object(compiled: CompiledKernel) -> bytes:
     assembly = compiled.asm.get("amdgcn", "")
     spaced = with_wmma_spacing(assembly)
-    if spaced == assembly:
-        return bytes(compiled.kernel)
-    backend = make_backend(compiled.metadata.target)
-    return bytes(backend.make_hsaco(spaced, {}, compiled.metadata))
+    return (
+        bytes(compiled.kernel) if spaced == assembly else triton_compat.assemble(compiled, spaced)
+    )
 
 
-def to_kernel(compiled: CompiledKernel, spec: KernelSpec, target: Target, tiles: Tiles) -> Kernel:
+def to_kernel(compiled: CompiledKernel, spec: KernelSpec, chip: Chip, tiles: Tiles) -> Kernel:
     metadata = compiled.metadata
-    if metadata.shared > target.shared_bytes:
+    if metadata.shared > chip.shared_bytes:
         raise RuntimeError(
             f"sdpa_rocm: Triton {triton.__version__} gives {spec.name} {metadata.shared} bytes of "
-            f"shared memory, and {target.architecture} has {target.shared_bytes}"
+            f"shared memory, and {chip.architecture} has {chip.shared_bytes}"
         )
-    parameters = flat_parameters(signature(spec))
     return Kernel(
         name=spec.name,
-        architecture=target.architecture,
+        architecture=chip.architecture,
         sources=source_digest(),
         compiler=compiler_identity(),
         symbol=metadata.name,
-        parameters=[
-            (name, 4 if kind in ("i32", "fp32") else 8) for name, kind in parameters.items()
-        ],
+        parameters=parameters_of(spec),
         tile_rows=tiles.rows,
-        threads=metadata.num_warps * target.wave_size,
+        threads=metadata.num_warps * chip.wave_size,
         shared_bytes=metadata.shared,
-        # Older AMD backends have no scratch memory, and no such field.
-        scratch_bytes=getattr(metadata, "global_scratch_size", None) or 0,
+        scratch_bytes=triton_compat.scratch_bytes(compiled),
+        has_residual=constants(spec, chip, tiles).has_residual
+        and "residual" in source_of(spec).arg_names,
         has_inline_assembly=has_inline_assembly(compiled),
         lds_reduction_steps=lds_reduction_steps(compiled),
         code=code_object(compiled),

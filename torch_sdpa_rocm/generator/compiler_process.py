@@ -14,10 +14,10 @@ from multiprocessing.connection import Pipe
 from multiprocessing.spawn import get_executable
 from pathlib import Path
 
+from ..kernels.chips import Chip
+from ..kernels.registry import Tiles
 from .kernel import Kernel
 from .spec import KernelSpec
-from .targets import Target
-from .tile_table import Tiles
 
 WORKER = Path(__file__).absolute().with_name("worker.py")
 # These may be read only as a process starts or imports Triton.
@@ -138,12 +138,12 @@ os.register_at_fork(
 atexit.register(_at_exit)
 
 
-def _request(spec: KernelSpec, target: Target, tiles: Tiles) -> Kernel:
+def _request(spec: KernelSpec, chip: Chip, tiles: Tiles) -> Kernel:
     with _requesting:
         child = _running_child()
         try:
             try:
-                answer = child.ask(spec, target, tiles)
+                answer = child.ask(spec, chip, tiles)
             except (EOFError, ConnectionError):
                 raise child.cause_of_death() from None
         except BaseException:
@@ -157,8 +157,8 @@ def _request(spec: KernelSpec, target: Target, tiles: Tiles) -> Kernel:
     return answer
 
 
-def compile_in_child(spec: KernelSpec, target: Target, tiles: Tiles) -> Kernel:
+def compile_in_child(spec: KernelSpec, chip: Chip, tiles: Tiles) -> Kernel:
     try:
-        return _request(spec, target, tiles)
+        return _request(spec, chip, tiles)
     except CompilerKilled:  # A job scheduler signals every process, and the program may go on.
-        return _request(spec, target, tiles)
+        return _request(spec, chip, tiles)

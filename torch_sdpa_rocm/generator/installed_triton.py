@@ -8,7 +8,9 @@ from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 
-from .spec import TUNED_KINDS, KernelSpec
+from ..kernels.chips import Chip
+from ..kernels.registry import KINDS
+from .spec import KernelSpec
 
 
 def has_triton() -> bool:
@@ -45,9 +47,8 @@ def compiler_identity() -> str:
     return f"triton-{release}-{library_bytes}"
 
 
-def miscompiles_pipelines(architecture: str) -> bool:
-    """AMD's builds of 3.7 abort on some such loops, and get others wrong (ROCm/aiter PR 4163)."""
-    if (architecture, triton_version()) != ("gfx950", (3, 7)):
+def miscompiles_pipelines(chip: Chip) -> bool:
+    if triton_version() != chip.faulty_amd_triton:
         return False
     beside = distributions(path=[str(_folder_and_release()[0].parent)])
     return any("triton" in found.name and "+amd" in found.version for found in beside)
@@ -55,9 +56,9 @@ def miscompiles_pipelines(architecture: str) -> bool:
 
 def why_not_buildable(spec: KernelSpec) -> str | None:
     """Only a tuned kernel has such a reason."""
-    if spec.kind not in TUNED_KINDS:
+    if not (tuned := KINDS[spec.kind].tuned):
         return None
-    oldest, newest = TUNED_KINDS[spec.kind]
+    oldest, newest = tuned.tritons
     if oldest <= triton_version() <= newest:
         return None
     releases = " to ".join(".".join(map(str, version)) for version in (oldest, newest))

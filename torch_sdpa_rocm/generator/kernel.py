@@ -25,6 +25,7 @@ class Kernel:
     threads: int
     shared_bytes: int
     scratch_bytes: int  # of global memory, per workgroup
+    has_residual: bool  # whether it reads or writes one, if given one
     has_inline_assembly: bool
     lds_reduction_steps: int | None  # None if the compiler gave no line table
     code: bytes = dataclasses.field(repr=False)
@@ -37,9 +38,9 @@ class UnusableKernelFile(Exception):
 
 @functools.cache
 def source_digest() -> str:
-    """Covers all that shapes a kernel, apart from its spec, its target and the compiler."""
+    """Covers all that shapes a kernel, apart from its spec, its chip and the compiler."""
     digest = hashlib.sha256()
-    for pattern in ("kernels/**/*.py", "generator/*.py", "generator/tiles/*.csv"):
+    for pattern in ("kernels/**/*.py", "kernels/*.csv", "generator/**/*.py", "generator/*/*.csv"):
         for path in sorted(PACKAGE.glob(pattern)):
             digest.update(hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()

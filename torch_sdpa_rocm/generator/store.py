@@ -8,6 +8,8 @@ import warnings
 from dataclasses import replace
 from pathlib import Path
 
+from ..kernels.chips import find_chip
+from ..kernels.registry import KINDS
 from .compiler_process import CompilerFailed, compile_in_child
 from .installed_triton import (
     compiler_identity,
@@ -23,8 +25,7 @@ from .kernel import (
     source_digest,
     write_kernel,
 )
-from .spec import TUNED_KINDS, KernelSpec
-from .targets import find_target
+from .spec import KernelSpec
 from .tile_table import choose_tiles
 
 
@@ -34,8 +35,6 @@ class NoCompiler(RuntimeError):
 
 # How each report of a failure of the compiler begins. The tests and `selftest` fail on one.
 CANNOT_BUILD = "sdpa_rocm: this Triton cannot build"
-# Tuned kernels that the installed Triton failed on.
-_failed: set[tuple[str, KernelSpec]] = set()
 
 
 def bundle_directory() -> Path | None:
@@ -62,16 +61,16 @@ def stale_caches() -> list[Path]:
 
 
 def _compile(architecture: str, spec: KernelSpec) -> Kernel:
-    target = find_target(architecture)
-    tiles = choose_tiles(spec, target)
-    if spec.kind not in TUNED_KINDS and miscompiles_pipelines(architecture):
+    chip = find_chip(architecture)
+    tiles = choose_tiles(spec, chip)
+    if not spec.is_tuned and miscompiles_pipelines(chip):
         tiles = replace(tiles, stages=1)
     try:
-        return compile_in_child(spec, target, tiles)
+        return compile_in_child(spec, chip, tiles)
     except CompilerFailed as failure:
-        if spec.kind in TUNED_KINDS or tiles.stages == 1:
+        if spec.is_tuned or tiles.stages == 1:
             raise
-        kernel = compile_in_child(spec, target, replace(tiles, stages=1))
+        kernel = compile_in_child(spec, chip, replace(tiles, stages=1))
         return replace(kernel, pipelining_failure=str(failure))
 
 
@@ -93,9 +92,6 @@ def build_kernel(architecture: str, spec: KernelSpec) -> Kernel:
     try:
         return _announced(_compile(architecture, spec))
     except CompilerFailed as failure:
-        # Gluon is experimental, and vendors' builds of one release differ.
-        if spec.kind in TUNED_KINDS:
-            _failed.add((architecture, spec))
         raise NoCompiler(f"{CANNOT_BUILD} {spec.name} for {architecture}: {failure}") from None
 
 
@@ -120,21 +116,24 @@ def _look_in_bundle(architecture: str, spec: KernelSpec) -> Kernel | None:
     return None
 
 
-def can_be_had(architecture: str, tuned: KernelSpec) -> bool:
-    """As far as is known without compiling."""
-    if _look_in_bundle(architecture, tuned):
-        return True
-    return has_triton() and (architecture, tuned) not in _failed and not why_not_buildable(tuned)
+def why_missing(architecture: str, spec_json: str) -> str | None:
+    """Called from C++ for a tuned kernel: why it cannot be had, as far as is known beforehand."""
+    spec = KernelSpec(**json.loads(spec_json))
+    if _look_in_bundle(architecture, spec):
+        return None
+    if not has_triton():
+        return f"no bundle holds {spec.name}, and Triton is not installed"
+    return why_not_buildable(spec)
 
 
 def _precompile_command(architecture: str, spec: KernelSpec) -> str:
     bias = "query" if spec.bias_dtype == spec.dtype else spec.bias_dtype
     output = shlex.quote(str(bundle_directory() or "DIR"))
     command = f"python -m torch_sdpa_rocm precompile --arch {architecture} --output {output}"
-    if spec.kind.startswith("asm_") or spec.head_dim == 0:
+    if spec.head_dim == 0 or spec.kind == "asm_finish":
         return command
     extras = {
-        "backward": spec.kind.startswith("backward"),
+        "backward": KINDS[spec.kind].is_backward,
         "dropout": spec.dropout,
         "varlen": spec.packed,
         "small-pages": spec.small_pages,
@@ -173,13 +172,13 @@ def find_kernel(architecture: str, spec: KernelSpec) -> Kernel:
     return kernel
 
 
-def kernel_for_dispatcher(architecture: str, spec_json: str) -> Kernel | None:
-    """Called from C++ on a plan miss. None stands for a tuned kernel that cannot be had."""
+def kernel_for_dispatcher(architecture: str, spec_json: str) -> Kernel | str:
+    """Called from C++ on a plan miss. A tuned kernel that cannot be had gives the reason."""
     spec = KernelSpec(**json.loads(spec_json))
     try:
         return find_kernel(architecture, spec)
     except NoCompiler as reason:
-        if spec.kind not in TUNED_KINDS:
+        if not spec.is_tuned:
             raise
         warnings.warn(f"{reason}\nThe slower, portable kernels run instead.", stacklevel=1)
-        return None
+        return str(reason).removeprefix("sdpa_rocm: ").splitlines()[0]

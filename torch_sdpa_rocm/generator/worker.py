@@ -26,11 +26,11 @@ def _describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}{cause}"
 
 
-def _compile(spec: Any, target: Any, tiles: Any) -> Any:
+def _compile(spec: Any, chip: Any, tiles: Any) -> Any:
     try:
         from torch_sdpa_rocm.generator.compiler import run_triton, to_kernel
 
-        return to_kernel(run_triton(spec, target, tiles), spec, target, tiles)
+        return to_kernel(run_triton(spec, chip, tiles), spec, chip, tiles)
     except Exception as error:
         return _describe(error)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from .._schemas import BACKWARD_OF, DIFFERENTIABLE, WITH_RESIDUAL, by_name
+from .._registration.schemas import BACKWARD_OF, DIFFERENTIABLE, WITH_RESIDUAL, by_name
 
 BATCH, HEADS = 0, 1
 PER_BATCH = ("key_lengths", "query_lengths", "key_starts", "diagonal_offsets")

@@ -1,12 +1,11 @@
-"""The arguments of the kernels, as records.
+"""The arguments of the kernels, declared once: the build makes the C++ structs from this file.
 
-Each run-time field is annotated with its Triton type; `*element` is a pointer to the tensor's own
-type. The dispatcher fills the fields by name (`csrc/hip/backends/kernel_arguments.h`). Strides
-are in elements.
+A kernel takes any of `Arguments`, under their names. Each field is annotated with its Triton type;
+`*element` is a pointer to the tensor's own type. Strides are in elements.
 """
 
-from dataclasses import dataclass, replace
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Iterator
+from typing import Annotated, Any, NamedTuple, get_type_hints
 
 Elements = Annotated[Any, "*element"]
 Bytes = Annotated[Any, "*i8"]
@@ -32,8 +31,8 @@ class Residual(NamedTuple):
     data: Bytes
 
 
-class Grades(NamedTuple):
-    """One for each workgroup that wrote the terms of a one-pass backward kernel."""
+class RedoFlags(NamedTuple):
+    """One for each workgroup that wrote the LSE and delta for a one-pass backward kernel."""
 
     data: Bytes
     count: Int32
@@ -66,13 +65,13 @@ class HeadScale(NamedTuple):
 
 
 class Partials(NamedTuple):
-    """The softmax's state for each row and segment: `[B, H, Sq, segments, tile width + 4]`.
+    """The softmax's state for each row and split: `[B, H, Sq, splits, tile width + 4]`.
 
     The weighted values come first, then the maximum and the sum.
     """
 
     data: Floats
-    segments: Int32
+    splits: Int32
 
 
 class Bias(NamedTuple):
@@ -93,12 +92,21 @@ class PerBatch(NamedTuple):
     words: Int32  # per value: 1 or 2, and 0 if the tensor is absent
 
 
+class Seqlens(NamedTuple):
+    """The sequences of the queries, or of the keys. With no tensor given they are dense."""
+
+    lengths: PerBatch
+    starts: PerBatch
+    offsets: Words  # if they are packed: `Shape.batch + 1` rising ones
+    longest: Int32  # by the caller's word: the grids of AITER's kernels reach no further
+
+
 class Shape(NamedTuple):
     heads: Int32
     heads_per_key_head: Int32
     queries: Int32
     keys: Int32
-    batch: Int32  # sequences, if packed
+    batch: Int32  # if packed: the sequences, and a run of padding at each end
 
 
 class Band(NamedTuple):
@@ -122,25 +130,36 @@ class Dropout(NamedTuple):
     rescale: Float32
 
 
-class Slice(NamedTuple):
+class Grid(NamedTuple):
     """The run of (batch, head) pairs that one launch covers."""
 
     first_batch: Int64
     first_head: Int32
     pairs: Int32
-    heads_per_die: Int32  # neighbours that share K and V; it divides `pairs`
-    dies: Int32  # AMD's XCDs
+    heads_per_xcd: Int32  # neighbours that share K and V; it divides `pairs`
+    xcds: Int32
     order: Words  # the batch elements, longest first; null for their own order
 
 
+class Batch(NamedTuple):
+    """All that places a work tile."""
+
+    keys: Seqlens
+    queries: Seqlens
+    diagonal_offsets: PerBatch
+    band: Band
+    shape: Shape
+    grid: Grid
+
+
 class Queue(NamedTuple):
-    taken: Words  # how many jobs have been handed out
+    taken: Words  # how many work tiles have been handed out
 
 
-class Tally(NamedTuple):
+class Progress(NamedTuple):
     """How far a backward pass with a queue has come."""
 
-    jobs: Words  # `[B, Hq, 2]`: a key head's jobs that are done, and its first job's steps
+    work_tiles: Words  # `[B, Hq, 2]`: a key head's that are done, and the steps of its first
     rows: Words  # for each workgroup: the first of its tiles of dQ that it did not round
     workgroups: Int32
 
@@ -156,14 +175,6 @@ class Groups(NamedTuple):
     batch: Int32
     query_rows: Int32  # from one element's first row to the next one's
     key_rows: Int32
-
-
-class Packing(NamedTuple):
-    """For the kernels around AITER's, which serve padded and packed batches alike."""
-
-    is_packed: Int32
-    most_queries: Int32  # of one sequence: the grids of AITER's kernels reach no further
-    most_keys: Int32
 
 
 class FloatRows(NamedTuple):
@@ -204,50 +215,81 @@ class BiasGradient(NamedTuple):
     first_tile: Int32  # of this launch
 
 
-@dataclass(frozen=True)
-class Constants:
-    """The compile-time arguments. The generator derives them from a spec and its tiles."""
+class Arguments(NamedTuple):
+    query: Rows
+    key: Rows
+    value: Rows
+    key_cache: Cache
+    value_cache: Cache
+    block_table: BlockTable
+    key_scale: HeadScale
+    value_scale: HeadScale
+    batch: Batch
+    scoring: Scoring
+    bias: Bias
+    dropout: Dropout
+    output: Rows
+    logsumexp: Floats
+    residual: Residual
+    grad_output: Rows
+    grad_logsumexp: StridedValues
+    grad_query: Rows
+    grad_key: Rows
+    grad_value: Rows
+    grad_bias: BiasGradient
+    partials: Partials
+    lse_delta: Floats  # `[B, Hq, 3, Sq]`, between the portable backward kernels
+    # Around a one-pass backward kernel
+    shifts: RowValues  # the logsumexp as that kernel takes it
+    deltas: RowValues
+    dq_accum: FloatRows
+    redo_flags: RedoFlags
+    queue: Queue
+    progress: Progress
+    # Around AITER's kernels
+    groups: Groups
+    written: RowValues  # their logsumexp
+    key_parts: Rows  # dK for each head of the query
+    value_parts: Rows
+    # Triton appends these two to every kernel.
+    global_scratch: Bytes
+    profile_scratch: Bytes
 
-    name: str  # becomes the symbol, so that profilers tell the variants apart
-    kind: str
-    chip: str
-    waves: int
-    head_dim: int
-    value_dim: int
-    scoring: str
-    fused_exponent: bool
-    has_residual: bool  # whether it may be given one
-    bias_layout: str
-    dropout: bool
-    packed: bool
-    paged: bool
-    fp8: str
-    fp8_is_native: bool
-    paired_values: bool
-    queries_in_fp16: bool
-    key_alignment: int  # of the first key, or row, of each tile in a loop
-    tile_rows: int
-    tile_keys: int
-    stages: int
-    loops: int
-    descriptors: bool
 
-    @property
-    def is_amd(self) -> bool:
-        return self.chip.startswith("gfx")
+def leaves(record: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
+    """The path and the Triton type of each scalar in a record, in order."""
+    for name, kind in get_type_hints(record, include_extras=True).items():
+        if hasattr(kind, "_fields"):
+            yield from leaves(kind, f"{prefix}{name}.")
+        else:
+            yield prefix + name, kind.__metadata__[0]
 
-    @property
-    def as_packed(self) -> "Constants":
-        return replace(self, packed=True)
 
-    @property
-    def for_redoing(self) -> "Constants":
-        """Registers for more rows at a time would slow the calls that redo nothing."""
-        return replace(self, tile_rows=16 * self.waves)
+def cpp_header() -> str:
+    """Each record as a struct, and where each scalar lies in `Arguments`."""
+    scalars = {"i32": "int32_t", "i64": "int64_t", "fp32": "float"}
+    structs: dict[str, str] = {}
 
-    @property
-    def transposed(self) -> "Constants":
-        return replace(self, tile_rows=self.tile_keys, tile_keys=self.tile_rows)
+    def declared(kind: Any) -> str:
+        if not hasattr(kind, "_fields"):
+            return scalars.get(kind.__metadata__[0], "const void*")
+        hints = get_type_hints(kind, include_extras=True)
+        fields = "".join(f"  {declared(hint)} {name};\n" for name, hint in hints.items())
+        structs[kind.__name__] = f"struct {kind.__name__} {{\n{fields}}};\n"
+        return str(kind.__name__)
+
+    declared(Arguments)
+    places = "".join(
+        f'  {{"{path}", offsetof(Arguments, {path}), sizeof(Arguments{{}}.{path})}},\n'
+        for path, _ in leaves(Arguments)
+    )
+    return (
+        "// Made from torch_sdpa_rocm/kernels/arguments.py.\n#pragma once\n"
+        "#include <cstddef>\n#include <cstdint>\n#include <string_view>\n"
+        f"namespace sdpa_rocm::kernel {{\n{''.join(structs.values())}"
+        "struct Field { std::string_view name; size_t offset, bytes; };\n"
+        f"inline constexpr Field kFields[] = {{\n{places}}};\n}}\n"
+    )
 
 
 def symbol_of(specialization: Any) -> str:

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._C import AsmKernel
 from ..asm.files import AsmFile
+from ..kernels.aiter_families import AsmKernel
 from ._accuracy import fill_padding
+from ._trial_calls import TORCH_DTYPES
 
 GUARD_ELEMENTS = 1 << 16
 GFX1250_KEY_TILE = 256
@@ -59,7 +60,7 @@ def _fitted_to_backward(case: Case, file: AsmFile) -> Case:
         return case
 
     tile = kernel.tile_rows
-    if kernel.architecture == "gfx1250":
+    if "square" in kernel.traits:
         queries = keys = math.ceil(max(queries, keys) / tile) * tile
     elif "whole_key_tiles" in file.quirks and keys > tile:
         keys = keys // tile * tile
@@ -90,8 +91,7 @@ def allocate(
     batch, heads, rows, width = sizes
     middle = (rows, heads) if name in case.by_row else (heads, rows)
     spare = 8 * "qkvo".index(name) * case.wide_rows
-    dtype = torch.float16 if kernel.is_fp16 else torch.bfloat16
-    tensor, memory = guarded((batch, *middle, width + spare), dtype)
+    tensor, memory = guarded((batch, *middle, width + spare), TORCH_DTYPES[kernel.dtype])
     return (tensor.transpose(1, 2) if name in case.by_row else tensor)[..., :width], memory
 
 

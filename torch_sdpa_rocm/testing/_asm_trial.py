@@ -9,16 +9,16 @@ import json
 import math
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from .._backends import use_backend
-from .._C import AsmKernel
+from .._explanations import ask_selector, spec_of
 from .._extension import native
-from ..asm.files import AsmFile, computes, dtype_of, examine
-from ..generator.kernel import Kernel
-from ..generator.spec import KernelSpec, asm_helper_specs
+from ..asm.files import AsmFile, computes, examine
 from ..generator.store import find_kernel
+from ..kernels.aiter_families import ASM_KERNELS, AsmKernel
 from ._accuracy import gradient_inaccuracy, inaccuracy
 from ._asm_cases import Case, allocate, arguments_of, cases_for, guarded
 from ._emulation import emulate
@@ -49,8 +49,24 @@ def _running_the_file(case: Case) -> Iterator[None]:
         _say(running=None)
 
 
-def _forward_failure(case: Case, kernel: AsmKernel) -> str | None:
+def _checked_arguments(case: Case, kernel: AsmKernel) -> dict[str, Any]:
+    """Whatever is wrong with Triton shows here, before the file runs."""
     arguments = arguments_of(case, kernel)
+    names = "query", "key", "value"
+    inputs = {name: arguments[name].detach().requires_grad_() for name in names}
+    _, tier, kernels, _, reasons, *_ = ask_selector(
+        "attention", **(arguments | inputs), backward=kernel.is_backward
+    )
+    # Backward falls back without an error, and the file must not pass on another's results.
+    if tier != "asm":
+        raise RuntimeError(f"the dispatcher chose {tier} kernels over the file: {reasons[0]}")
+    for spec in filter(None, map(spec_of, kernels)):
+        find_kernel(kernel.architecture, spec)
+    return arguments
+
+
+def _forward_failure(case: Case, kernel: AsmKernel) -> str | None:
+    arguments = _checked_arguments(case, kernel)
     rows = arguments["query"].shape[:3]
     output, output_memory = allocate(case, kernel, "o", *rows, kernel.value_dim)
     logsumexp, logsumexp_memory = guarded(rows, torch.float32)
@@ -64,7 +80,7 @@ def _forward_failure(case: Case, kernel: AsmKernel) -> str | None:
 
 
 def _backward_failure(case: Case, kernel: AsmKernel) -> str | None:
-    arguments = arguments_of(case, kernel)
+    arguments = _checked_arguments(case, kernel)
     with use_backend("reference"):
         output, logsumexp = torch.ops.sdpa_rocm.attention(**arguments)
     is_empty = logsumexp.isneginf()
@@ -95,23 +111,12 @@ def _dispatching_to(file: AsmFile, device: str) -> Iterator[None]:
             return dataclasses.replace(file, state="trusted")
         return AsmFile(kernel, "missing", "only one file is on trial")
 
-    def find_helper(_: str, spec: str) -> Kernel:
-        # Backward falls back without an error, and the file must not pass on another's results.
-        wanted = KernelSpec(**json.loads(spec))
-        if wanted not in helpers:
-            raise RuntimeError(f"the dispatcher chose {wanted.name} over the file")
-        return helpers[wanted]
-
     architecture = file.kernel.architecture
-    # Whatever is wrong with Triton or the runtime shows here, before the file runs.
-    specs = asm_helper_specs(architecture, [dtype_of(file.kernel)] * file.kernel.is_backward)
-    helpers = {spec: find_kernel(architecture, spec) for spec in specs}
     native.set_asm_source(find)
     place = emulate(architecture, wave_order="paced") if device == "cpu" else torch.device(device)
     with place:
-        with use_backend("generated"):
+        with use_backend("generated"):  # Whatever is wrong with the runtime shows here.
             torch.ops.sdpa_rocm.attention(*torch.zeros(3, 1, 1, 1, 128, dtype=torch.bfloat16))
-        native.set_kernel_source(find_helper)
         with use_backend("asm"):
             yield
 
@@ -127,9 +132,7 @@ def first_failure(file: AsmFile, device: str) -> str | None:
 
 def main(architecture: str, name: str, sha256: str, device: str) -> None:
     """`device` is "cpu" for the emulator. An exception means that nothing was learnt."""
-    (kernel,) = (
-        k for k in native.asm_catalog() if (k.architecture, k.file) == (architecture, name)
-    )
+    (kernel,) = (k for k in ASM_KERNELS if (k.architecture, k.file) == (architecture, name))
     file = examine(kernel)
     if file.sha256 != sha256:
         raise RuntimeError(f"{file.path} has changed meanwhile")

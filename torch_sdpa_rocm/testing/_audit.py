@@ -5,6 +5,7 @@ from collections import Counter
 from typing import Any
 
 from ..generator.kernel import Kernel
+from ..kernels.chips import find_chip
 from . import _emulator
 
 # The first pattern that matches an instruction says how it moves values between lanes.
@@ -45,11 +46,8 @@ def audit_kernel(kernel: Kernel) -> dict[str, Any]:
     if kernel.has_inline_assembly:
         report["problems"].append("it holds inline assembly, whose hazards LLVM cannot guard")
     report["lds_reduction_steps"] = kernel.lds_reduction_steps
-    if (
-        kernel.architecture == "gfx1250"
-        and kernel.name.startswith("decode")
-        and kernel.lds_reduction_steps
-    ):
+    is_wmma = find_chip(kernel.architecture).matrix == "wmma"
+    if is_wmma and kernel.name.startswith("decode") and kernel.lds_reduction_steps:
         report["problems"].append("it reduces across lanes through LDS")
     identity = {"architecture": kernel.architecture, "name": kernel.name}
     return identity | {"compiler": kernel.compiler} | report

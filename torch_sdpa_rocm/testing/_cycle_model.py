@@ -7,7 +7,7 @@ from typing import Any
 
 from ..generator.kernel import Kernel
 from ..generator.spec import KernelSpec
-from ..generator.tile_table import TABLE_KERNELS
+from ..kernels.registry import KINDS
 from ._emulation import Emulation, emulate
 from ._emulator import Timing
 from ._trial_calls import Size, serving, trial_call
@@ -56,7 +56,7 @@ def time_launches(emulation: Emulation, call: Callable[[], object]) -> dict[str,
 
 def time_kernel(kernel: Kernel, spec: KernelSpec) -> tuple[Timing, Any]:
     """On a dense call, whose results are given too. Raises if the kernel lacks a wait."""
-    size = {"keys": FEW_KEYS, "decode": ONE_ROW}.get(TABLE_KERNELS.get(spec.kind, ""), FEW_ROWS)
+    size = FEW_KEYS if KINDS[spec.kind].is_over_keys else ONE_ROW if spec.rows else FEW_ROWS
     results: list[Any] = []
     with serving(kernel), emulate(kernel.architecture, wave_order="to_barrier") as emulation:
         call = trial_call(spec, size)

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ..kernels.chips import find_chip
+
 OLDEST_LLVM = 22  # the first that decodes all of gfx1250
 TENSOR_MOVES = (0xD0310000, 0xD0314000)
 
@@ -53,7 +55,7 @@ def _with_canonical_tensor_moves(image: bytes) -> bytes:
 
 def disassemble(image: bytes, architecture: str) -> str:
     options = ["--disassemble", "--disassemble-zeroes", f"--mcpu={architecture}"]
-    if architecture == "gfx1250":
+    if find_chip(architecture).async_copies == "tensor":
         image = _with_canonical_tensor_moves(image)
         options.append("--mattr=+real-true16")  # or 16-bit register halves do not decode
     with tempfile.NamedTemporaryFile(suffix=".co") as file:

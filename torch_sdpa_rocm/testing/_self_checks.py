@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 
 from .._backends import use_backend
+from .._explanations import record
 from .._extension import native
-from ..generator.kernel import Kernel
-from ..generator.store import kernel_for_dispatcher
+from ..generator.installed_triton import has_triton, why_not_buildable
+from ..generator.spec import KernelSpec
+from ..kernels.registry import KINDS, Kind
 from ..ops import attention, paged_attention, varlen_attention
 from ._accuracy import fill_padding, gradient_inaccuracy, gradients_of, inaccuracy
 from ._emulation import emulate
+from ._trial_calls import SCORING_OPTIONS, TORCH_DTYPES
 
 NAMES = ("query", "key", "value")
 LENGTHS = (300, 77)
@@ -32,6 +35,7 @@ def _arguments(
     dim: int = 128,
     dtype: torch.dtype = torch.bfloat16,
     is_padded: bool = True,
+    value_dim: int | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Grouped heads stored as BSHD, with NaN in the padding."""
@@ -39,7 +43,10 @@ def _arguments(
         options["key_lengths"] = torch.tensor(LENGTHS)
         options["query_lengths"] = options["key_lengths"].clamp(max=queries)
     query = torch.randn(2, queries, 4, dim, dtype=dtype).transpose(1, 2)
-    key, value = torch.randn(2, 2, keys, 2, dim, dtype=dtype).transpose(2, 3)
+    key, value = (
+        torch.randn(2, keys, 2, width, dtype=dtype).transpose(1, 2)
+        for width in (dim, value_dim or dim)
+    )
     fill_padding(query, key, value, options)
     return {"query": query, "key": key, "value": value, **options}
 
@@ -52,7 +59,8 @@ def _forward(attend: Callable[..., Any] = attention, **options: Any) -> str | No
 def _backward(attend: Callable[..., Any] = attention, **options: Any) -> str | None:
     arguments = _arguments(**options)
     query = arguments["query"]
-    grads = torch.randn_like(query), torch.randn(query.shape[:3])
+    shape = *query.shape[:3], arguments["value"].shape[3]
+    grads = torch.randn(shape, dtype=query.dtype), torch.randn(shape[:3])
     wanted = [name for name in (*NAMES, "bias") if name in arguments]
     return gradient_inaccuracy(gradients_of(attend, grads, wanted, **arguments), grads, **arguments)
 
@@ -139,6 +147,16 @@ class Check(NamedTuple):
     backend: str
     run: Callable[[], str | None]  # gives what went wrong, if anything
     needs_asm_backward: bool = False
+    kind: Kind | None = None  # the tuned one that must run
+
+
+def _tuned_check(kind: Kind) -> Check:
+    assert kind.tuned
+    (dim, value_dim), dtype = kind.tuned.head_dims[0], TORCH_DTYPES[kind.tuned.dtypes[0]]
+    run = _backward if kind.is_backward else _forward
+    options: dict[str, Any] = {"dim": dim, "value_dim": value_dim, "dtype": dtype}
+    options |= SCORING_OPTIONS[kind.tuned.scorings[0]]
+    return Check("generated", partial(run, **options), kind=kind)
 
 
 _DENSE: dict[str, Any] = {"queries": 256, "keys": 256, "is_padded": False}
@@ -159,6 +177,7 @@ CHECKS = {
     "paged, e4m3fn": Check("generated", partial(_paged, torch.float8_e4m3fn)),
     "paged, e4m3fnuz": Check("generated", partial(_paged, torch.float8_e4m3fnuz)),
     "graph replay": Check("generated", _replayed),
+    **{f"tuned, {name}": _tuned_check(kind) for name, kind in KINDS.items() if kind.tuned},
     "asm forward, dense": Check("asm", partial(_forward, **_DENSE)),
     "asm forward, dense causal": Check("asm", partial(_forward, **_DENSE, **CAUSAL)),
     "asm forward, padded": Check("asm", _forward),
@@ -170,20 +189,22 @@ CHECKS = {
 
 
 def run_check(name: str, device: str, emulated: str | None) -> tuple[str | None, list[str]]:
-    """Gives what went wrong, and the generated kernels that were loaded. For a fresh process."""
-    check, kernels = CHECKS[name], []
-
-    def noting(architecture: str, spec: str) -> Kernel | None:
-        if kernel := kernel_for_dispatcher(architecture, spec):
-            kernels.append(kernel.name)
-        return kernel
-
-    native.set_kernel_source(noting)
+    """Gives what went wrong, and the kernels that ran. For a fresh process."""
+    check = CHECKS[name]
+    if check.kind and check.kind.tuned:
+        chips = check.kind.tuned.chips
+        if (emulated or native.open_gpu(torch.device(device).index).architecture) not in chips:
+            raise Skipped(f"it is for {', '.join(chips)}")
+        if has_triton() and (
+            reason := why_not_buildable(KernelSpec("", 0, 0, kind=check.kind.name))
+        ):
+            raise Skipped(reason)
     torch.manual_seed(0)
     place = emulate(emulated) if emulated else torch.cuda.device(device)
     with contextlib.ExitStack() as stack:
         for context in (place, torch.device(device), use_backend(check.backend)):
             stack.enter_context(context)
+        passes = stack.enter_context(record())
         try:
             failure = check.run()
         except RuntimeError as error:
@@ -193,6 +214,9 @@ def run_check(name: str, device: str, emulated: str | None) -> tuple[str | None,
             if is_refusal:
                 raise Skipped(reason.partition("\n")[0]) from None
             raise
-    if check.needs_asm_backward and not failure and not any("backward_asm" in k for k in kernels):
-        raise Skipped("no usable AITER file serves this backward pass; see `info`")
+    if check.needs_asm_backward and not failure and passes[-1].tier != "asm":
+        raise Skipped(passes[-1].declined["asm"])
+    kernels = list(dict.fromkeys(kernel for run in passes for kernel in run.kernels))
+    if check.kind and not any(kernel.startswith(f"{check.kind.name}_") for kernel in kernels):
+        failure = failure or f"it did not run: {passes[-1].declined.get('tuned', 'another did')}"
     return failure, kernels

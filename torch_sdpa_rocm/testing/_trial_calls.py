@@ -12,9 +12,9 @@ from torch import Tensor
 from .._backends import use_backend
 from .._extension import native
 from ..generator.kernel import Kernel
-from ..generator.spec import PAGE_RUN, TUNED_KINDS, KernelSpec
+from ..generator.spec import PAGE_RUN, KernelSpec
 from ..generator.store import kernel_for_dispatcher
-from ..ops import attention, paged_attention, varlen_attention
+from ..kernels.registry import KINDS
 
 TORCH_DTYPES = {
     "bf16": torch.bfloat16,
@@ -27,31 +27,37 @@ TORCH_DTYPES = {
 SCORING_OPTIONS = {"folded": {}, "scaled": {"scale": -0.1}, "softcap": {"softcap": 30.0}}
 # The gradients to ask for, so that each backward kernel runs.
 WANTED = {
-    "backward_query": ["query"],
-    "backward_deltas": ["key"],
-    "backward_keys": ["key", "value"],
-    "backward_key": ["key"],
-    "backward_value": ["value"],
-    "backward_bias": ["bias"],
+    "bwd_dq": ["query"],
+    "bwd_delta": ["key"],
+    "bwd_dkdv": ["key", "value"],
+    "bwd_dk": ["key"],
+    "bwd_dv": ["value"],
+    "bwd_dbias": ["bias"],
 }
-KINDS_WITH_TRIALS = ("forward", "forward_pingpong", "decode", *WANTED)
 
 
 class Size(NamedTuple):
     key_heads: int
     queries: int  # A decode kernel gets one, in as many heads as its tile has rows.
     keys: int
+    heads_per_key_head: int = 1
+
+
+def has_trial(spec: KernelSpec) -> bool:
+    return spec.is_tuned or spec.kind in ("fwd", "decode", *WANTED)
 
 
 @contextlib.contextmanager
 def serving(kernel: Kernel) -> Iterator[None]:
     """Has the dispatcher run this kernel in the place of its namesake, and of any faster one."""
 
-    def source(architecture: str, spec_json: str) -> Kernel | None:
+    def source(architecture: str, spec_json: str) -> Kernel | str:
         spec = KernelSpec(**json.loads(spec_json))
         if spec.name == kernel.name:
             return kernel
-        return None if spec.kind in TUNED_KINDS else kernel_for_dispatcher(architecture, spec_json)
+        if spec.is_tuned:
+            return "another kernel is on trial"
+        return kernel_for_dispatcher(architecture, spec_json)
 
     native.clear_plans()
     native.set_kernel_source(source)
@@ -63,50 +69,49 @@ def serving(kernel: Kernel) -> Iterator[None]:
         native.clear_plans()
 
 
-def _bias(spec: KernelSpec, queries: int, keys: int) -> Tensor:
-    rows = 1 if spec.bias_layout == "keys" else queries
-    is_strided = spec.bias_layout == "strided"
-    return torch.randn(rows, keys + is_strided).to(TORCH_DTYPES[spec.bias_dtype])[:, :keys]
-
-
-def _packed(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
-    lengths = query.shape[2], key.shape[2]
-    rows, keys = (torch.tensor([0, length], device=query.device) for length in lengths)
-    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return varlen_attention(query, key, value, rows, keys, *lengths, **options)
-
-
-def _paged(spec: KernelSpec, query: Tensor, key: Tensor, value: Tensor) -> Callable[..., Any]:
+def trial_arguments(
+    spec: KernelSpec, size: Size, make: Callable[..., Tensor] = torch.randn
+) -> tuple[str, dict[str, Any]]:
+    """The operator and the arguments of a dense call, on the default device."""
+    heads = size.key_heads * (spec.rows or size.heads_per_key_head)
+    queries, keys = 1 if spec.rows else size.queries, size.keys
+    dtype = TORCH_DTYPES[spec.dtype]
+    tensors = {
+        "query": make(1, heads, queries, spec.head_dim, dtype=dtype),
+        "key": make(1, size.key_heads, keys, spec.head_dim, dtype=dtype),
+        "value": make(1, size.key_heads, keys, spec.value_dim, dtype=dtype),
+    }
+    options: dict[str, Any] = dict(SCORING_OPTIONS[spec.scoring])
+    if spec.bias_dtype != "none":
+        rows = 1 if spec.bias_layout == "keys" else queries
+        bias = make(rows, keys + (spec.bias_layout == "strided"))
+        options["bias"] = bias.to(TORCH_DTYPES[spec.bias_dtype])[:, :keys]
+    if spec.dropout:
+        options |= {"dropout_p": 0.1, "dropout_seed": torch.tensor([0])}
+    if spec.packed:
+        for side, length in (("q", queries), ("k", keys)):
+            options[f"cu_seqlens_{side}"] = torch.tensor([0, length])
+            options[f"max_seqlen_{side}"] = length
+        tokens = {name: tensor[0].transpose(0, 1) for name, tensor in tensors.items()}
+        return "varlen_attention", tokens | options
+    if spec.pages == "none":
+        return "attention", tensors | options
     page_size = PAGE_RUN // 2 if spec.small_pages else PAGE_RUN
-    keys, values = (
-        tensor[0].unflatten(1, (-1, page_size)).transpose(0, 1).to(TORCH_DTYPES[spec.pages])
-        for tensor in (key, value)
-    )
-    table, lengths = torch.arange(len(keys))[None], torch.tensor([key.shape[2]])
-    return partial(paged_attention, query, keys, values, table, lengths)
+    for name in ("key", "value"):
+        pages = tensors.pop(name)[0].unflatten(1, (-1, page_size)).transpose(0, 1)
+        tensors[f"{name}_cache"] = pages.to(TORCH_DTYPES[spec.pages])
+    options["block_table"] = torch.arange(keys // page_size)[None]
+    return "paged_attention", tensors | options | {"key_lengths": torch.tensor([keys])}
 
 
 def trial_call(spec: KernelSpec, size: Size) -> Callable[[], Sequence[Tensor]]:
-    """A dense call on the default device. For a backward kernel, the forward pass runs now."""
+    """For a backward kernel, the forward pass runs now."""
     torch.manual_seed(0)
-    heads, queries = (spec.rows * size.key_heads, 1) if spec.rows else size[:2]
-    random = partial(torch.randn, dtype=TORCH_DTYPES[spec.dtype])
-    tensors = {
-        "query": random(1, heads, queries, spec.head_dim),
-        "key": random(1, size.key_heads, size.keys, spec.head_dim),
-        "value": random(1, size.key_heads, size.keys, spec.value_dim),
-    }
-    if spec.bias_dtype != "none":
-        tensors["bias"] = _bias(spec, queries, size.keys)
-    options: dict[str, Any] = dict(SCORING_OPTIONS[spec.scoring])
-    if spec.dropout:
-        options |= {"dropout_p": 0.1, "dropout_seed": torch.tensor([0])}
-    if spec.pages != "none":
-        return partial(_paged(spec, **tensors), **options)
-
-    attend: Callable[..., Any] = _packed if spec.packed else attention
-    if spec.kind not in WANTED:
-        return partial(attend, **tensors, **options)
-    leaves = [tensors[name].requires_grad_() for name in WANTED[spec.kind]]
-    output, _ = attend(**tensors, **options)
+    operator, arguments = trial_arguments(spec, size)
+    attend = partial(getattr(torch.ops.sdpa_rocm, operator), **arguments)
+    if not KINDS[spec.kind].is_backward:
+        return attend
+    wanted = WANTED.get(spec.kind, ["query", "key", "value"])
+    leaves = [arguments[name].requires_grad_() for name in wanted]
+    output, _ = attend()
     return partial(torch.autograd.grad, output, leaves, torch.randn_like(output), retain_graph=True)

@@ -2,16 +2,12 @@
 // the gradients, the results and what is wanted, and then the forward's own arguments and the
 // residual.
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/core/dispatch/Dispatcher.h>
-#include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/csrc/autograd/custom_function.h>
-#include <torch/library.h>
 
-#include "boxed_checks.h"
-#include "choices.h"
-#include "signatures.h"
-#include "training.h"
+#include "overrides.h"
+#include "problem/tensor_checks.h"
+#include "registration.h"
 
 namespace sdpa_rocm {
 namespace {
@@ -26,20 +22,20 @@ void redispatch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* 
 }
 
 // Compiled autograd can carry only plain values, so they are saved as numbers.
-void save_choices(AutogradContext* context) {
-  const auto [stand_in, forced] = choices_in_force();
+void save_overrides(AutogradContext* context) {
+  const auto [stand_in, forced] = overrides_in_force();
   context->saved_data["gpu"] = reinterpret_cast<int64_t>(stand_in.gpu);
   context->saved_data["stream"] = static_cast<int64_t>(stand_in.stream);
-  if (forced) context->saved_data["backend"] = backend_name(*forced);
+  if (forced) context->saved_data["backend"] = name_of(*forced);
 }
 
-Choices saved_choices(AutogradContext* context) {
+Overrides saved_overrides(AutogradContext* context) {
   auto& saved = context->saved_data;
-  Choices choices{{reinterpret_cast<const Gpu*>(saved["gpu"].toInt()),
-                   static_cast<uintptr_t>(saved["stream"].toInt())}};
+  Overrides overrides{{reinterpret_cast<const Gpu*>(saved["gpu"].toInt()),
+                       static_cast<uintptr_t>(saved["stream"].toInt())}};
   if (saved.count("backend"))
-    choices.backend = parse_backend(saved["backend"].toStringRef(), "backend");
-  return choices;
+    overrides.backend = parse_backend(saved["backend"].toStringRef(), "backend");
+  return overrides;
 }
 
 // Such as "_sdpa_rocm::attention_backward", from `attention` or from `attention_forward`.
@@ -56,10 +52,10 @@ c10::OperatorHandle find_operator(const std::string& name) {
 
 struct Attention : torch::autograd::Function<Attention> {
   static variable_list forward(AutogradContext* context, const at::Tensor&, const at::Tensor&,
-                               const at::Tensor&, const OptionalTensor&,
+                               const at::Tensor&, const std::optional<at::Tensor>&,
                                const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                                Stack* stack) {
-    save_choices(context);
+    save_overrides(context);
     context->saved_data["operator"] = private_name(op, "_backward");
     const auto& parameters = op.schema().arguments();
     variable_list tensors;  // one for each parameter, undefined if that is no tensor
@@ -86,22 +82,21 @@ struct Attention : torch::autograd::Function<Attention> {
     const auto optional = [](const at::Tensor& tensor) {
       return tensor.defined() ? tensor : c10::IValue();
     };
-    Stack arguments;
+    c10::List<bool> wanted;
+    Stack stack{optional(grads[0]), optional(grads[1]), tensors.end()[-2], tensors.back(), wanted};
     for (size_t index = 0; index < tensors.size() - 2; ++index) {
       const auto saved = context->saved_data.find(std::to_string(index));
-      arguments.push_back(saved != context->saved_data.end() ? saved->second
-                                                             : optional(tensors[index]));
+      stack.push_back(saved != context->saved_data.end() ? saved->second
+                                                         : optional(tensors[index]));
     }
-    c10::List<bool> wanted;
+    const c10::OperatorHandle op = find_operator(context->saved_data["operator"].toStringRef());
+    const bool has_bias = Call(op.schema(), stack).tensor("bias").defined();
     for (size_t input = 0; input < 4; ++input) {
-      wanted.push_back((input < 3 || arguments[kBiasIndex].isTensor()) &&
-                       context->needs_input_grad(input));
+      wanted.push_back((input < 3 || has_bias) && context->needs_input_grad(input));
     }
-    Stack stack{optional(grads[0]), optional(grads[1]), tensors.end()[-2], tensors.back(), wanted};
-    stack.insert(stack.end(), arguments.begin(), arguments.end());
 
-    const auto adopted = adopt(saved_choices(context));
-    find_operator(context->saved_data["operator"].toStringRef()).callBoxed(stack);
+    const auto adopted = adopt(saved_overrides(context));
+    op.callBoxed(stack);
     variable_list gradients(7);  // one per parameter of forward()
     for (size_t input = 0; input < 4; ++input) {
       if (wanted[input]) gradients[input] = stack[input].toTensor();
@@ -109,13 +104,6 @@ struct Attention : torch::autograd::Function<Attention> {
     return gradients;
   }
 };
-
-bool has_tangent(const at::Tensor& tensor) {
-  return tensor.defined() && tensor._fw_grad(/*level=*/0).defined();
-}
-bool wants_gradient(const at::Tensor& tensor) {
-  return c10::GradMode::is_enabled() && tensor.requires_grad();
-}
 
 void record_gradients(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
@@ -127,15 +115,13 @@ void record_gradients(const c10::OperatorHandle& op, c10::DispatchKeySet keys, S
     is_wanted |= wants_gradient(argument.toTensor());
   }
   if (!is_wanted) return redispatch(op, keys, stack);
-  check_memory_of_arguments(op, *stack);  // Autograd would trip over a None first.
+  const Call call(op.schema(), *stack);
+  call.check_memory();  // Autograd would trip over a None first.
 
   // Copies, since the call takes the arguments off the stack.
-  const at::Tensor query = arguments[0].toTensor(), key = arguments[1].toTensor(),
-                   value = arguments[2].toTensor();
-  const OptionalTensor bias = arguments[kBiasIndex].isTensor()
-                                  ? OptionalTensor(arguments[kBiasIndex].toTensor())
-                                  : std::nullopt;
-  const c10::OperatorHandle called = !returns_residual(op) && wants_residual(arguments)
+  const at::Tensor query = call.input(0), key = call.input(1), value = call.input(2);
+  const auto bias = call.tensor("bias").defined() ? call.get<at::Tensor>("bias") : std::nullopt;
+  const c10::OperatorHandle called = !returns_residual(op) && wants_residual(call)
                                          ? find_operator(private_name(op, "_forward"))
                                          : op;
   variable_list results = Attention::apply(query, key, value, bias, called, keys, stack);
@@ -144,35 +130,25 @@ void record_gradients(const c10::OperatorHandle& op, c10::DispatchKeySet keys, S
 }
 
 void refuse_gradients(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-  const auto& parameters = op.schema().arguments();
-  const auto arguments = torch::jit::last(*stack, parameters.size());
-  for (size_t index = 0; index < parameters.size(); ++index) {
-    if (!arguments[index].isTensor()) continue;
-    const at::Tensor& tensor = arguments[index].toTensor();
-    TORCH_CHECK(!wants_gradient(tensor) && !has_tangent(tensor),
-                "sdpa_rocm: ", c10::toString(op.operator_name()).substr(std::size("sdpa_rocm:")),
-                " is not differentiable, but ", parameters[index].name(),
-                " wants a gradient; call it under torch.no_grad()");
-  }
+  const Call call(op.schema(), *stack);
+  call.check_no_gradients(call.op() == &kPaged ? kPaged.name : "attention.out");
   redispatch(op, keys, stack);
 }
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(sdpa_rocm, Autograd, library) {
-  library.impl("attention", torch::CppFunction::makeFromBoxedFunction<record_gradients>());
-  library.impl("varlen_attention", torch::CppFunction::makeFromBoxedFunction<record_gradients>());
-  library.impl("attention.out", torch::CppFunction::makeFromBoxedFunction<refuse_gradients>());
-  library.impl("paged_attention", torch::CppFunction::makeFromBoxedFunction<refuse_gradients>());
+TORCH_LIBRARY_FRAGMENT(sdpa_rocm, library) {
+  implement<record_gradients>(library, {"attention", "varlen_attention"}, {Key::Autograd});
+  implement<refuse_gradients>(library, {"attention.out", "paged_attention"}, {Key::Autograd});
 }
 
-// Double backward raises when it is attempted, and not when a graph is merely kept for it.
-TORCH_LIBRARY_IMPL(_sdpa_rocm, Autograd, library) {
-  library.impl("attention_forward", torch::CppFunction::makeFromBoxedFunction<record_gradients>());
-  library.impl("varlen_attention_forward",
-               torch::CppFunction::makeFromBoxedFunction<record_gradients>());
-  library.impl("attention_backward", torch::autograd::autogradNotImplementedFallback());
-  library.impl("varlen_attention_backward", torch::autograd::autogradNotImplementedFallback());
+TORCH_LIBRARY_FRAGMENT(_sdpa_rocm, library) {
+  implement<record_gradients>(library, kTrainingOperators, {Key::Autograd});
+  // Double backward raises when it is attempted, and not when a graph is merely kept for it.
+  for (const char* name : kBackwardOperators) {
+    library.impl(name,
+                 torch::dispatch(Key::Autograd, torch::autograd::autogradNotImplementedFallback()));
+  }
 }
 
 }  // namespace sdpa_rocm

@@ -7,8 +7,8 @@
 #include <ATen/ops/randint.h>
 #include <torch/library.h>
 
+#include "problem/call.h"
 #include "problem/memory_checks.h"
-#include "problem/problem.h"
 #include "problem/python_class.h"
 #include "problem/tensor_checks.h"
 
@@ -16,11 +16,10 @@ namespace sdpa_rocm {
 namespace {
 
 using Sizes = c10::SymDimVector;
+using OptionalTensor = std::optional<at::Tensor>;
 using Optional = const OptionalTensor&;
-using Attention = std::tuple<at::Tensor, at::Tensor>(
-    const at::Tensor&, const at::Tensor&, const at::Tensor&, Optional, Optional, Optional, Optional,
-    Optional, bool, std::optional<std::string_view>, std::optional<c10::SymInt>,
-    std::optional<c10::SymInt>, std::optional<double>, std::optional<double>, double, Optional);
+
+bool is_given(Optional tensor) { return tensor && tensor->defined(); }
 
 c10::SymInt heads_of(const at::Tensor& tensor) {
   return tensor.dim() > 2 ? tensor.sym_size(-3) : 1;
@@ -116,11 +115,11 @@ at::Tensor scaled_dot_product_attention(const at::Tensor& query, const at::Tenso
                                         std::optional<double> scale, bool enable_gqa,
                                         Optional key_lengths, Optional query_lengths) {
   static const auto attention =
-      c10::Dispatcher::singleton().findSchemaOrThrow("sdpa_rocm::attention", "").typed<Attention>();
+      c10::Dispatcher::singleton().findSchemaOrThrow("sdpa_rocm::attention", "");
   check_memory("query", query);
   check_memory("key", key);
   check_memory("value", value);
-  check_memory_if_given("attn_mask", attn_mask);
+  if (is_given(attn_mask)) check_memory("attn_mask", *attn_mask);
   TORCH_CHECK(query.dim() >= 2 && key.dim() >= 2 && value.dim() >= 2,
               "sdpa_rocm: query, key and value must have at least 2 dimensions, got shapes ",
               query.sym_sizes(), ", ", key.sym_sizes(), " and ", value.sym_sizes());
@@ -133,23 +132,34 @@ at::Tensor scaled_dot_product_attention(const at::Tensor& query, const at::Tenso
   if (leading.size() >= 2 && heads_of(key) == heads_of(value)) key_leading.back() = heads_of(key);
   const c10::SymInt key_heads = key_leading.empty() ? 1 : key_leading.back();
 
-  std::optional<std::string_view> alignment = is_lower_right ? "bottom_right" : "top_left";
-  OptionalTensor diagonal_offsets;
-  if (is_lower_right && (is_given(key_lengths) || is_given(query_lengths))) {
-    alignment = std::nullopt;  // It would follow the lengths.
-    diagonal_offsets =
-        at::full_symint({leading.empty() ? 1 : leading[0]}, key.sym_size(-2) - query.sym_size(-2),
-                        query.options().dtype(at::kLong));
+  torch::jit::Stack stack;
+  stack.reserve(attention.schema().arguments().size());
+  for (const c10::Argument& parameter : attention.schema().arguments()) {
+    stack.push_back(parameter.default_value().value_or(c10::IValue()));
   }
-
-  OptionalTensor seed;
-  if (dropout_p > 0)
-    seed = at::randint(std::numeric_limits<int64_t>::max(), {1}, query.options().dtype(at::kLong));
-  at::Tensor output = std::get<0>(attention.call(
-      as_4d(query, leading), as_4d(with_heads(key, key_heads), key_leading),
-      as_4d(with_heads(value, key_heads), key_leading), key_lengths, query_lengths,
-      /*key_starts=*/{}, diagonal_offsets, mask_as_4d(attn_mask, leading, query, key), is_causal,
-      alignment, /*window_left=*/{}, /*window_right=*/{}, scale, /*softcap=*/{}, dropout_p, seed));
+  Call call(attention.schema(), stack);
+  if (is_lower_right && (is_given(key_lengths) || is_given(query_lengths))) {
+    call.set(
+        "diagonal_offsets",  // An alignment would follow the lengths.
+        at::full_symint({leading.empty() ? 1 : leading[0]}, key.sym_size(-2) - query.sym_size(-2),
+                        query.options().dtype(at::kLong)));
+  } else {
+    call.set("alignment", is_lower_right ? "bottom_right" : "top_left");
+  }
+  if (dropout_p > 0) {
+    call.set("dropout_seed", at::randint(INT64_MAX, {1}, query.options().dtype(at::kLong)));
+  }
+  call.set("query", as_4d(query, leading));
+  call.set("key", as_4d(with_heads(key, key_heads), key_leading));
+  call.set("value", as_4d(with_heads(value, key_heads), key_leading));
+  call.set("key_lengths", key_lengths);
+  call.set("query_lengths", query_lengths);
+  call.set("bias", mask_as_4d(attn_mask, leading, query, key));
+  call.set("is_causal", is_causal);
+  call.set("scale", scale);
+  call.set("dropout_p", dropout_p);
+  attention.callBoxed(stack);
+  at::Tensor output = std::move(stack[0]).toTensor();
   if (leading.size() == 2) return output;
   Sizes sizes = leading;
   sizes.append({output.sym_size(2), output.sym_size(3)});

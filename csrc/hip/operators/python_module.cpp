@@ -3,82 +3,136 @@
 #include <pybind11/stl.h>
 
 #include "asm_loader/file_check.h"
-#include "backends/generated_schedule.h"
-#include "backends/plan.h"
-#include "choices.h"
-#include "runtime/settings.h"
+#include "launch/plan.h"
+#include "overrides.h"
+#include "report.h"
 
 namespace py = pybind11;
 
 namespace sdpa_rocm {
 namespace {
 
-// `kernel` is a generator.kernel.Kernel.
-KernelImage to_image(const py::object& kernel) {
-  const auto code = kernel.attr("code").cast<std::string>();
-  return {
-      .name = kernel.attr("name").cast<std::string>(),
-      .symbol = kernel.attr("symbol").cast<std::string>(),
-      .code = {code.begin(), code.end()},
-      .parameters = kernel.attr("parameters").cast<decltype(KernelImage::parameters)>(),
-      .shape = {kernel.attr("tile_rows").cast<int64_t>(), kernel.attr("threads").cast<uint32_t>(),
-                kernel.attr("shared_bytes").cast<uint32_t>(),
-                kernel.attr("scratch_bytes").cast<int64_t>()},
-  };
+// The objects below are Python's records of the same names. The references that these functions
+// keep are never dropped, since the last copy may go without the GIL.
+
+// Converts to whatever it initialises.
+struct Field {
+  py::object value;
+
+  template <typename T>
+  operator T() const {
+    return value.cast<T>();
+  }
+};
+
+auto fields_of(py::handle record) {
+  return [=](const char* name) { return Field{record.attr(name)}; };
+}
+
+template <typename Enum>
+Enum named(const std::string& name, const Names& names) {
+  TORCH_CHECK(contains(names, name), "sdpa_rocm: '", name, "' is none of ", c10::Join(", ", names));
+  return static_cast<Enum>(std::ranges::find(names, name) - names.begin());
+}
+
+std::vector<char> code_of(py::handle record) {
+  const auto code = record.attr("code").cast<std::string>();
+  return {code.begin(), code.end()};
+}
+
+Chip to_chip(py::handle record) {
+  return {fields_of(record)("architecture"), fields_of(record)("shared_bytes")};
+}
+
+Kind to_kind(py::handle record) {
+  const auto field = fields_of(record);
+  const Names rules{"tiles",  "strides",        "queue", "after_queue", "bias_tiles",
+                    "splits", "output_columns", "ranks", "single"};
+  Kind kind{field("name"), named<GridRule>(field("grid"), rules), field("is_over_keys"),
+            field("is_backward")};
+  if (const py::object tuned = record.attr("tuned"); !tuned.is_none()) {
+    const auto list = fields_of(tuned);
+    kind.tuned = Tuned{list("chips"),  list("dtypes"), list("features"), list("scorings"),
+                       list("before"), list("after"),  list("head_dims")};
+  }
+  return kind;
+}
+
+AsmKernel to_asm_kernel(py::handle record) {
+  const auto field = fields_of(record);
+  return {{field("architecture"), field("is_mi308"), field("is_backward"), field("dtype"),
+           field("head_dim"), field("value_dim"), field("is_causal"), field("is_top_left"),
+           field("is_grouped")},
+          field("tile_rows"),
+          field("threads"),
+          named<AsmArguments>(field("arguments"), {"gfx9_forward", "gfx1250_forward", "backward"}),
+          field("traits"),
+          field("file"),
+          field("function"),
+          record.ptr()};
+}
+
+void set_python_tables(py::iterable chips, py::handle oldest_nvidia, py::iterable kinds,
+                       py::iterable asm_kernels) {
+  auto all = std::make_unique<Tables>();
+  for (const py::handle chip : chips) all->chips.push_back(to_chip(chip));
+  all->oldest_nvidia = to_chip(oldest_nvidia);
+  for (const py::handle record : kinds) {
+    const Kind& kind = all->kinds[record.attr("name").cast<std::string>()] = to_kind(record);
+    if (kind.tuned) all->tuned_kinds.push_back(&kind);
+  }
+  for (const py::handle record : asm_kernels)
+    all->asm_kernels.push_back(to_asm_kernel(record.inc_ref()));
+  set_tables(all.release());
 }
 
 void set_python_kernel_source(py::function source) {
-  // The reference is never dropped, since the last copy may go without the GIL.
   set_kernel_source(
-      [function = source.release()](const std::string& architecture, const KernelSpec& spec) {
+      [function = source.release()](const std::string& architecture,
+                                    const KernelSpec& spec) -> KernelSource::result_type {
         const py::gil_scoped_acquire gil;
         const py::object kernel = function(architecture, spec.json());
-        return kernel.is_none() ? std::nullopt : std::optional(to_image(kernel));
+        if (py::isinstance<py::str>(kernel)) return kernel.cast<Refusal>();
+        const auto field = fields_of(kernel);
+        return KernelImage{field("name"),
+                           field("symbol"),
+                           code_of(kernel),
+                           field("parameters"),
+                           {field("tile_rows"), field("threads"), field("shared_bytes"),
+                            field("scratch_bytes"), field("has_residual")}};
+      });
+}
+
+void set_python_kernel_check(py::function check) {
+  set_kernel_check(
+      [function = check.release()](const std::string& architecture, const KernelSpec& spec) {
+        const py::gil_scoped_acquire gil;
+        return function(architecture, spec.json()).cast<std::optional<Refusal>>();
       });
 }
 
 void set_python_asm_source(py::function source) {
   set_asm_source([function = source.release()](const AsmKernel& kernel) {
     const py::gil_scoped_acquire gil;
-    const py::object file = function(py::cast(kernel));  // an asm.files.AsmFile
-    const auto code = file.attr("code").cast<std::string>();
+    const py::object file = function(py::handle(static_cast<PyObject*>(kernel.record)));
     const py::object quirks = file.attr("quirks");
     return AsmFile{kernel,
                    file.attr("refusal").cast<std::optional<std::string>>(),
-                   {code.begin(), code.end()},
+                   code_of(file),
                    quirks.contains("plain_order"),
                    quirks.contains("whole_key_tiles"),
                    quirks.contains("near_keys")};
   });
 }
 
-void define_asm_catalog(py::module_& module) {
-  py::class_<AsmKernel>(module, "AsmKernel", py::module_local())
-      .def_readonly("architecture", &AsmKernel::architecture)
-      .def_readonly("is_mi308", &AsmKernel::is_mi308)
-      .def_readonly("head_dim", &AsmKernel::head_dim)
-      .def_readonly("value_dim", &AsmKernel::value_dim)
-      .def_readonly("is_causal", &AsmKernel::is_causal)
-      .def_readonly("is_grouped", &AsmKernel::is_grouped)
-      .def_readonly("is_backward", &AsmKernel::is_backward)
-      .def_readonly("is_fp16", &AsmKernel::is_fp16)
-      .def_readonly("is_top_left", &AsmKernel::is_top_left)
-      .def_readonly("tile_rows", &AsmKernel::tile_rows)
-      .def_readonly("file", &AsmKernel::file)
-      .def("defect_of", &asm_file_defect)
-      .def("has_older_arguments", &has_older_arguments);
-  module.def("asm_catalog", [] { return std::vector(asm_catalog().begin(), asm_catalog().end()); });
-}
-
-// An audit hook, which sees each change to os.environ as (name, value) or (name,), in bytes.
-int follow_environment(const char* event, PyObject* arguments, void*) {
-  const bool is_set = std::string_view(event) == "os.putenv";
-  if (!is_set && std::string_view(event) != "os.unsetenv") return 0;
-  const auto text = [&](int index) { return PyBytes_AsString(PyTuple_GetItem(arguments, index)); };
-  for (Setting* setting : kSettings) {
-    if (setting->name == text(0)) setting->set(is_set ? text(1) : nullptr);
-  }
-  return 0;
+void set_python_recorder(std::optional<py::function> recorder) {
+  static py::handle function;
+  if (!recorder) return set_recorder(nullptr);
+  function = recorder->release();
+  set_recorder([](const Report& report, bool is_backward) {
+    const py::gil_scoped_acquire gil;
+    function(report, is_backward);
+  });
 }
 
 void translate_error(std::exception_ptr thrown) {
@@ -96,7 +150,6 @@ void translate_error(std::exception_ptr thrown) {
 PYBIND11_MODULE(_C, module) {
   constexpr auto kBorrowed = py::return_value_policy::reference;
   py::register_local_exception_translator(translate_error);
-  if (PySys_AddAuditHook(follow_environment, nullptr) != 0) throw py::error_already_set();
 
   py::class_<Gpu>(module, "Gpu", py::module_local())
       .def_readonly("architecture", &Gpu::architecture)
@@ -106,11 +159,14 @@ PYBIND11_MODULE(_C, module) {
   module.def(
       "open_gpu", [](c10::DeviceIndex index) { return gpu_of({c10::kCUDA, index}); }, kBorrowed);
   module.def("open_stand_in", &open_stand_in, kBorrowed);
+  module.def("absent_gpu", [](const std::string& architecture, bool is_amd, int compute_units) {
+    return absent_gpu(is_amd ? Vendor::Amd : Vendor::Nvidia, architecture, compute_units);
+  });
   module.def(
       "exchange_stand_in",
       [](const Gpu* gpu, uintptr_t stream) {
         const StandIn previous = exchange_stand_in({gpu, stream});
-        log_choices();
+        log_overrides();
         return std::pair{previous.gpu, previous.stream};
       },
       kBorrowed);
@@ -118,13 +174,21 @@ PYBIND11_MODULE(_C, module) {
   module.def("exchange_forced_backend", [](std::optional<std::string_view> name) {
     const auto previous = exchange_forced_backend(
         name ? std::optional(parse_backend(*name, "the backend")) : std::nullopt);
-    log_choices();
-    return previous ? std::optional(backend_name(*previous)) : std::nullopt;
+    log_overrides();
+    return previous ? std::optional(name_of(*previous)) : std::nullopt;
   });
 
   module.def("exchange_fewest_tuned_rows", &exchange_fewest_tuned_rows);
   module.def("set_kernel_source", &set_python_kernel_source);
-  define_asm_catalog(module);
+  module.def("set_kernel_check", &set_python_kernel_check);
+  module.def("set_tables", &set_python_tables);
+  module.def("set_recorder", &set_python_recorder);
+  module.def("asm_file_defect", [](py::handle kernel, std::string_view image) {
+    return asm_file_defect(to_asm_kernel(kernel), image);
+  });
+  module.def("has_older_arguments", [](py::handle kernel, std::string_view image) {
+    return has_older_arguments(to_asm_kernel(kernel), image);
+  });
   module.def("set_asm_source", &set_python_asm_source);
   module.def("clear_plans", &clear_plans, py::call_guard<py::gil_scoped_release>());
 }

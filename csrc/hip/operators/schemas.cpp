@@ -1,57 +1,32 @@
 #include <torch/library.h>
 
-#include <string>
+#include "problem/memory_checks.h"
+#include "problem/problem.h"
 
+namespace sdpa_rocm {
 namespace {
 
-const std::string kAttentionArguments =
-    "Tensor query, Tensor key, Tensor value, Tensor? key_lengths=None, Tensor? query_lengths=None, "
-    "Tensor? key_starts=None, Tensor? diagonal_offsets=None, Tensor? bias=None, "
-    "bool is_causal=False, str? alignment=None, SymInt? window_left=None, "
-    "SymInt? window_right=None, float? scale=None, float? softcap=None, float dropout_p=0.0, "
-    "Tensor? dropout_seed=None";
-
-const std::string kVarlenArguments =
-    "Tensor query, Tensor key, Tensor value, Tensor cu_seqlens_q, Tensor cu_seqlens_k, "
-    "SymInt max_seqlen_q, SymInt max_seqlen_k, bool is_causal=False, SymInt? window_left=None, "
-    "SymInt? window_right=None, float? scale=None, float? softcap=None, float dropout_p=0.0, "
-    "Tensor? dropout_seed=None";
-
-// `wanted` and the results are for query, key, value and bias. One that is not wanted is empty.
-std::string backward_schema(const std::string& name, const std::string& arguments) {
-  return name +
-         "_backward(Tensor? grad_output, Tensor? grad_logsumexp, Tensor output, "
-         "Tensor logsumexp, bool[4] wanted, " +
-         arguments + ", Tensor? residual=None) -> (Tensor, Tensor, Tensor, Tensor)";
+void define(torch::Library& library, const Operator& op, std::string_view suffix,
+            std::string_view before, std::string_view after, std::string_view results) {
+  std::vector tags{at::Tag::pt2_compliant_tag};
+  // The layout of the query decides that of the output or gradient, so a compiler must keep it.
+  if (&op != &kVarlen || suffix == "_backward") tags.push_back(at::Tag::needs_exact_strides);
+  library.def(
+      c10::str(op.name, suffix, "(", before, op.parameters, after, ") -> (", results, ")").c_str(),
+      std::as_const(tags));
 }
 
-// Autograd calls this in the public operator's place, where backward wants a residual.
-std::string training_schema(const std::string& name, const std::string& arguments) {
-  return name + "_forward(" + arguments + ") -> (Tensor output, Tensor logsumexp, Tensor residual)";
+void check_one(std::string_view name, const at::Tensor& tensor) {
+  check_memory(std::string(name).c_str(), tensor);
 }
 
 }  // namespace
 
 TORCH_LIBRARY(sdpa_rocm, library) {
-  library.set_python_module("torch_sdpa_rocm._fakes");
-  // The layout of the query decides that of the output, so a compiler must not change it.
-  const std::vector tags{at::Tag::pt2_compliant_tag, at::Tag::needs_exact_strides};
-  library.def(
-      ("attention(" + kAttentionArguments + ") -> (Tensor output, Tensor logsumexp)").c_str(),
-      tags);
-  library.def(("attention.out(" + kAttentionArguments +
-               ", *, Tensor(a!) output, Tensor(b!) logsumexp) -> ()")
-                  .c_str(),
-              tags);
-  library.def(
-      ("varlen_attention(" + kVarlenArguments + ") -> (Tensor output, Tensor logsumexp)").c_str(),
-      {at::Tag::pt2_compliant_tag});
-  library.def(
-      "paged_attention(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, "
-      "Tensor key_lengths, Tensor? query_lengths=None, Tensor? key_scale=None, "
-      "Tensor? value_scale=None, SymInt? window_left=None, float? scale=None, "
-      "float? softcap=None) -> (Tensor output, Tensor logsumexp)",
-      tags);
+  library.set_python_module("torch_sdpa_rocm._registration.fakes");
+  for (const Operator* op : kOperators)
+    define(library, *op, "", "", "", "Tensor output, Tensor logsumexp");
+  define(library, kAttention, ".out", "", ", *, Tensor(a!) output, Tensor(b!) logsumexp", "");
   library.def(
       "scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, "
       "Tensor? attn_mask=None, float dropout_p=0.0, bool is_causal=False, float? scale=None, "
@@ -60,13 +35,23 @@ TORCH_LIBRARY(sdpa_rocm, library) {
 }
 
 TORCH_LIBRARY(_sdpa_rocm, library) {
-  const std::vector tags{at::Tag::pt2_compliant_tag, at::Tag::needs_exact_strides};
-  library.def(training_schema("attention", kAttentionArguments).c_str(), tags);
-  library.def(training_schema("varlen_attention", kVarlenArguments).c_str(),
-              {at::Tag::pt2_compliant_tag});
-  library.def(backward_schema("attention", kAttentionArguments).c_str(), tags);
-  library.def(backward_schema("varlen_attention", kVarlenArguments).c_str(), tags);
-  library.def(("explain(" + kAttentionArguments +
-               ") -> (str backend, str[] kernels, str[] declined, str[] reasons)")
-                  .c_str());
+  for (const Operator* op : {&kAttention, &kVarlen}) {
+    // Autograd calls this in the public operator's place, where backward wants a residual.
+    define(library, *op, "_forward", "", "", "Tensor output, Tensor logsumexp, Tensor residual");
+    // `wanted` and the results are for query, key, value and bias. One that is not wanted is empty.
+    define(library, *op, "_backward",
+           "Tensor? grad_output, Tensor? grad_logsumexp, Tensor output, Tensor logsumexp, "
+           "bool[4] wanted, ",
+           ", Tensor? residual=None", "Tensor, Tensor, Tensor, Tensor");
+  }
+  for (const Operator* op : kOperators) {  // They return a Report.
+    define(library, *op, "_explain", "", ", *, bool backward=False, bool every_choice=False",
+           "str, str, str[], str[], str[], str, int[]");
+  }
+  // For the kernels that are written in Python. It takes the tensor as it is, under any transform.
+  library.def("check_memory(str name, Tensor tensor) -> ()", TORCH_FN(check_one));
+  library.impl("check_memory", c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
+               TORCH_FN(check_one));
 }
+
+}  // namespace sdpa_rocm

@@ -3,18 +3,12 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
-#include "memory_checks.h"
 #include "tensor_checks.h"
 
 namespace sdpa_rocm {
 
 Backward checked_backward(const Problem& problem, const Results& saved, const Results& grads) {
-  check_memory("output", saved.output);
-  check_memory("logsumexp", saved.logsumexp);
-  check_memory_if_given("residual", saved.residual);
-  check_memory_if_given("grad_output", grads.output);
-  check_memory_if_given("grad_logsumexp", grads.logsumexp);
-  const int64_t shape[] = {problem.batch, problem.heads, problem.queries, problem.value_dim};
+  const int64_t shape[] = {problem.batch, problem.heads, problem.queries.size, problem.value_dim};
   const auto check = [&](const char* name, const at::Tensor& tensor, size_t rank,
                          at::ScalarType type) {
     if (!tensor.defined()) return;
@@ -35,14 +29,13 @@ Backward checked_backward(const Problem& problem, const Results& saved, const Re
       grads.logsumexp};
 }
 
-Gradients allocate_gradients(const Problem& problem, std::array<bool, 4> wanted,
-                             at::IntArrayRef bias_sizes) {
+Gradients allocate_gradients(const Problem& problem, Wanted wanted, at::IntArrayRef bias_sizes) {
   const auto like = [&](bool is_wanted, const at::Tensor& input) {
     return is_wanted ? allocate_dense(problem, input, input.size(3)) : at::Tensor();
   };
-  Gradients gradients{like(wanted[0], problem.query), like(wanted[1], problem.key),
-                      like(wanted[2], problem.value)};
-  if (wanted[3]) {
+  Gradients gradients{like(wanted.query, problem.query), like(wanted.key, problem.key),
+                      like(wanted.value, problem.value)};
+  if (wanted.bias) {
     TORCH_CHECK(problem.bias.defined() && problem.bias.is_floating_point(),
                 "sdpa_rocm: only a floating bias has a gradient");
     at::DimVector sizes(4 - bias_sizes.size(), 1);

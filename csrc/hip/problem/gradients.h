@@ -11,6 +11,12 @@ struct Backward {
   at::Tensor grad_logsumexp;  // undefined if the loss does not use it
 };
 
+struct Wanted {
+  bool query, key, value, bias;
+
+  bool all_three() const { return query && key && value; }
+};
+
 // Each is undefined unless wanted. The bias's is contiguous, with the bias's own sizes in 4-D.
 struct Gradients {
   at::Tensor query, key, value, bias;
@@ -21,8 +27,7 @@ struct Gradients {
 // Throws unless the tensors fit the problem. An absent gradient of the output counts as zeros.
 Backward checked_backward(const Problem& problem, const Results& saved, const Results& grads);
 
-Gradients allocate_gradients(const Problem& problem, std::array<bool, 4> wanted,
-                             at::IntArrayRef bias_sizes);
+Gradients allocate_gradients(const Problem& problem, Wanted wanted, at::IntArrayRef bias_sizes);
 
 // Copies each defined gradient of `from` that is not already the one in `to`.
 void copy_wanted(const Gradients& from, const Gradients& to);

@@ -39,8 +39,4 @@ void check_memory(const char* name, const at::Tensor& tensor) {
               " was freed or shrunk: it must have ", needed, " bytes, got ", held);
 }
 
-void check_memory_if_given(const char* name, const at::Tensor& tensor) {
-  if (tensor.defined()) check_memory(name, tensor);
-}
-
 }  // namespace sdpa_rocm

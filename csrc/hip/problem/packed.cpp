@@ -1,25 +1,25 @@
-#include "packed.h"
-
+// A call of `varlen_attention`, as a problem with one batch element that holds every sequence.
 #include <ATen/ops/constant_pad_nd.h>
 
-#include "memory_checks.h"
+#include "call.h"
 #include "per_batch.h"
 #include "tensor_checks.h"
 
 namespace sdpa_rocm {
 namespace {
 
-void check_shapes(const PackedCall& call) {
-  const auto query = call.query.sizes(), key = call.key.sizes(), value = call.value.sizes();
+void check_shapes(const Call& call, const at::Tensor& of_queries, const at::Tensor& of_keys) {
+  const auto query = call.input(0).sizes(), key = call.input(1).sizes();
+  const auto value = call.input(2).sizes();
   TORCH_CHECK(query.size() == 3 && key.size() == 3 && value.size() == 3 && key[2] == query[2] &&
                   value.slice(0, 2) == key.slice(0, 2),
               "sdpa_rocm: query, key and value must have shapes [Tq, Hq, D], [Tk, Hk, D] and "
               "[Tk, Hk, Dv], got ",
               query, ", ", key, " and ", value);
-  TORCH_CHECK(call.cu_seqlens_q.dim() == 1 && call.cu_seqlens_q.numel() > 0 &&
-                  call.cu_seqlens_k.sizes() == call.cu_seqlens_q.sizes(),
-              "sdpa_rocm: cu_seqlens_q and cu_seqlens_k must both have shape [B + 1], got ",
-              call.cu_seqlens_q.sizes(), " and ", call.cu_seqlens_k.sizes());
+  TORCH_CHECK(
+      of_queries.dim() == 1 && of_queries.numel() > 0 && of_keys.sizes() == of_queries.sizes(),
+      "sdpa_rocm: cu_seqlens_q and cu_seqlens_k must both have shape [B + 1], got ",
+      of_queries.sizes(), " and ", of_keys.sizes());
 }
 
 void check_offsets(const std::string& suffix, const at::Tensor& offsets, int64_t longest,
@@ -47,32 +47,24 @@ at::Tensor partition(const at::Tensor& offsets, int64_t tokens, c10::Device devi
 
 }  // namespace
 
-Problem validate(const PackedCall& call) {
-  check_memory("query", call.query);
-  check_memory("key", call.key);
-  check_memory("value", call.value);
-  check_memory("cu_seqlens_q", call.cu_seqlens_q);
-  check_memory("cu_seqlens_k", call.cu_seqlens_k);
-  check_shapes(call);
-  const OptionalTensor none;
-  Problem problem = validate(
-      Call{as_one_element(call.query), as_one_element(call.key), as_one_element(call.value), none,
-           none, none, none, none, call.is_causal, "bottom_right", call.window_left,
-           call.window_right, call.scale, call.softcap, call.dropout_p, call.dropout_seed});
-  TORCH_CHECK(std::max(problem.queries, problem.keys) <= std::numeric_limits<int32_t>::max(),
+Problem validate_packed(const Call& call) {
+  const at::Tensor &of_queries = call.tensor("cu_seqlens_q"),
+                   &of_keys = call.tensor("cu_seqlens_k");
+  check_shapes(call, of_queries, of_keys);
+  const at::Tensor query = as_one_element(call.input(0)), key = as_one_element(call.input(1));
+  const at::Tensor value = as_one_element(call.input(2));
+  Problem problem = validate_padded(call, {query, key, value});
+  Seqlens &queries = problem.queries, &keys = problem.keys;
+  TORCH_CHECK(std::max(queries.size, keys.size) <= std::numeric_limits<int32_t>::max(),
               "sdpa_rocm: a packed batch must have fewer than 2^31 tokens");
-  check_offsets("q", call.cu_seqlens_q, call.max_seqlen_q, problem.queries, problem);
-  check_offsets("k", call.cu_seqlens_k, call.max_seqlen_k, problem.keys, problem);
+  queries.longest = std::min(call["max_seqlen_q"].toInt(), queries.size);
+  keys.longest = std::min(call["max_seqlen_k"].toInt(), keys.size);
+  check_offsets("q", of_queries, queries.longest, queries.size, problem);
+  check_offsets("k", of_keys, keys.longest, keys.size, problem);
 
-  const c10::Device device = problem.query.device();
-  const bool are_alike =
-      call.cu_seqlens_q.is_same(call.cu_seqlens_k) && problem.queries == problem.keys;
-  problem.query_lengths = partition(call.cu_seqlens_q, problem.queries, device);
-  problem.key_lengths =
-      are_alike ? problem.query_lengths : partition(call.cu_seqlens_k, problem.keys, device);
-  problem.packing =
-      Packing{call.cu_seqlens_q.numel() + 1, std::min(call.max_seqlen_q, problem.queries),
-              std::min(call.max_seqlen_k, problem.keys)};
+  const bool are_alike = of_queries.is_same(of_keys) && queries.size == keys.size;
+  queries.offsets = partition(of_queries, queries.size, query.device());
+  keys.offsets = are_alike ? queries.offsets : partition(of_keys, keys.size, query.device());
   return problem;
 }
 

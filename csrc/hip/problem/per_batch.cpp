@@ -43,7 +43,7 @@ bool check_integers(const char* name, const at::Tensor& tensor, std::optional<in
               tensor.device());
 
   const bool in_gpu_memory = gpu && tensor.device() == query.device();
-  if (in_gpu_memory && !(limit && check_lengths_setting.is_on())) return false;
+  if (in_gpu_memory && !(limit && is_on(kCheckLengthsSetting))) return false;
   if (gpu && gpu->is_capturing(current_stream(query.device()))) {
     TORCH_CHECK(!in_gpu_memory, "sdpa_rocm: SDPA_ROCM_CHECK_LENGTHS=1 cannot read ", name,
                 " during graph capture; unset it");

@@ -1,4 +1,4 @@
-// A call as it arrives, and the problem that it becomes once validated.
+// The operators' parameters, and the problem that a call becomes once validated.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -11,27 +11,29 @@
 
 namespace sdpa_rocm {
 
-using OptionalTensor = std::optional<at::Tensor>;
-
-// The arguments of `attention`, in the schema's order.
-struct Call {
-  const at::Tensor& query;
-  const at::Tensor& key;
-  const at::Tensor& value;
-  const OptionalTensor& key_lengths;
-  const OptionalTensor& query_lengths;
-  const OptionalTensor& key_starts;
-  const OptionalTensor& diagonal_offsets;
-  const OptionalTensor& bias;
-  bool is_causal;
-  std::optional<std::string_view> alignment;
-  std::optional<int64_t> window_left;
-  std::optional<int64_t> window_right;
-  std::optional<double> scale;
-  std::optional<double> softcap;
-  double dropout_p;
-  const OptionalTensor& dropout_seed;
+struct Operator {
+  std::string_view name, parameters;
 };
+
+inline constexpr Operator kAttention{
+    "attention",
+    "Tensor query, Tensor key, Tensor value, Tensor? key_lengths=None, Tensor? query_lengths=None, "
+    "Tensor? key_starts=None, Tensor? diagonal_offsets=None, Tensor? bias=None, "
+    "bool is_causal=False, str? alignment=None, SymInt? window_left=None, "
+    "SymInt? window_right=None, float? scale=None, float? softcap=None, float dropout_p=0.0, "
+    "Tensor? dropout_seed=None"};
+inline constexpr Operator kVarlen{
+    "varlen_attention",
+    "Tensor query, Tensor key, Tensor value, Tensor cu_seqlens_q, Tensor cu_seqlens_k, "
+    "SymInt max_seqlen_q, SymInt max_seqlen_k, bool is_causal=False, SymInt? window_left=None, "
+    "SymInt? window_right=None, float? scale=None, float? softcap=None, float dropout_p=0.0, "
+    "Tensor? dropout_seed=None"};
+inline constexpr Operator kPaged{
+    "paged_attention",
+    "Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor key_lengths, "
+    "Tensor? query_lengths=None, Tensor? key_scale=None, Tensor? value_scale=None, "
+    "SymInt? window_left=None, float? scale=None, float? softcap=None"};
+inline constexpr std::array kOperators{&kAttention, &kVarlen, &kPaged};
 
 // Row i sees keys i + d - left to i + d + right; an absent side is unbounded. Causal is right = 0.
 // The diagonal d is the diagonal offset if given, else by the alignment.
@@ -41,52 +43,54 @@ struct Band {
   bool bottom_right;
 };
 
-// The sequences of a packed batch lie end to end in its one element. The two tensors of lengths
-// then hold their `sequences + 1` rising int32 offsets, and the first and last sequence are
-// padding.
-struct Packing {
-  int64_t sequences;
-  int64_t most_queries, most_keys;  // of one sequence, by the caller's word
-};
-
-// The key and value of a paged problem are caches, [pages, Hk, page size, D], and `keys` is what a
-// row of the table can hold.
+// The key and value are then caches, [pages, Hk, page size, D].
 struct Paging {
   at::Tensor block_table;
   at::Tensor key_scale, value_scale;  // one value, or one per key head
 };
 
+// The sequences of the queries, or of the keys. With no tensor given they are dense.
+struct Seqlens {
+  int64_t size;                // of a batch element; if paged, what a row of the table can hold
+  int64_t longest;             // by the caller's word
+  at::Tensor lengths, starts;  // if padded or paged; stepped by stride(0)
+  // If packed: rising int32s that cut the one batch element into the sequences, and a run of
+  // padding at each end.
+  at::Tensor offsets;
+  std::optional<Paging> paging;
+
+  bool is_padded() const { return lengths.defined() || starts.defined(); }
+  bool is_packed() const { return offsets.defined(); }
+};
+
+// What a call asks for beyond lengths, a band and a scale. Faster kernels serve those they list.
+using Features = c10::SmallVector<std::string_view, 4>;
+
 // Absent tensors are undefined.
 struct Problem {
   const Gpu* gpu;  // null on the CPU
   at::Tensor query, key, value;
-  at::Tensor key_lengths, query_lengths, key_starts, diagonal_offsets;  // stepped by stride(0)
-  at::Tensor bias;                                                      // a [B, Hq, Sq, Sk] view
-  int64_t batch, heads, key_heads, queries, keys, head_dim, value_dim;
+  Seqlens keys, queries;
+  at::Tensor diagonal_offsets;
+  at::Tensor bias;  // a [B, Hq, Sq, Sk] view
+  int64_t batch, heads, key_heads, head_dim, value_dim;
   Band band;
   double scale;
   std::optional<double> softcap;
   double dropout_p;
   at::Tensor dropout_seed;
-  std::optional<Packing> packing;
-  std::optional<Paging> paging;
-  bool keeps_residual = false;  // of the output, for backward
+  Features features;
 
-  int64_t sequences() const { return packing ? packing->sequences : batch; }
-  int64_t most_queries() const { return packing ? packing->most_queries : queries; }
-  int64_t most_keys() const { return packing ? packing->most_keys : keys; }
-  int64_t first_sequence() const { return packing ? 1 : 0; }  // the one that the caller calls 0
+  int64_t runs() const { return queries.is_packed() ? queries.offsets.size(0) - 1 : batch; }
+  int64_t first_sequence() const { return queries.is_packed(); }  // the run that the caller calls 0
+  int64_t sequences() const { return runs() - 2 * first_sequence(); }
   std::array<at::Tensor*, 4> per_batch_tensors() {
-    return {&key_lengths, &query_lengths, &key_starts, &diagonal_offsets};
+    return {&keys.lengths, &queries.lengths, &keys.starts, &diagonal_offsets};
   }
-  bool has_rows() const { return batch > 0 && heads > 0 && queries > 0; }
+  bool has_rows() const { return batch > 0 && heads > 0 && queries.size > 0; }
+  bool is_ragged() const { return batch > 1 && (keys.is_padded() || queries.is_padded()); }
+  // A weight is dropped if its 32-bit random number is below this.
+  uint32_t dropout_threshold() const { return dropout_p * 0x1p32; }
 };
-
-// Throws, naming the argument, unless the call is one that the contract allows.
-Problem validate(const Call& call);
-
-// For a caller that has checked the ranks of Q, K and V, and K and V against Q, by rules of its
-// own.
-Problem validate_with_keys(const Call& call, int64_t keys);
 
 }  // namespace sdpa_rocm

@@ -3,7 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 
-#include "memory_checks.h"
+#include "call.h"
 #include "overlap.h"
 #include "tensor_checks.h"
 
@@ -12,26 +12,16 @@ namespace {
 
 void check_buffer(const char* name, const at::Tensor& buffer, at::IntArrayRef shape,
                   const Call& call) {
-  check_same_device(name, buffer, call.query);
+  check_same_device(name, buffer, call.input(0));
   TORCH_CHECK(buffer.sizes() == shape, "sdpa_rocm: ", name, " must have shape ", shape, ", got ",
               buffer.sizes());
   TORCH_CHECK(!overlaps_itself(buffer), "sdpa_rocm: ", name,
               " must not overlap itself, got strides ", buffer.strides(), " for shape ", shape);
 
-  const std::pair<const char*, OptionalTensor> inputs[] = {
-      {"query", call.query},
-      {"key", call.key},
-      {"value", call.value},
-      {"key_lengths", call.key_lengths},
-      {"query_lengths", call.query_lengths},
-      {"key_starts", call.key_starts},
-      {"diagonal_offsets", call.diagonal_offsets},
-      {"bias", call.bias},
-      {"dropout_seed", call.dropout_seed},
-  };
-  for (const auto& [input_name, input] : inputs) {
-    TORCH_CHECK(!is_given(input) || !overlap(buffer, *input), "sdpa_rocm: ", name,
-                " must not share memory with ", input_name);
+  for (size_t index = 0; !call.parameters[index].is_out(); ++index) {
+    const at::Tensor& input = Call::as_tensor(call.arguments[index]);
+    TORCH_CHECK(!input.defined() || !overlap(buffer, input), "sdpa_rocm: ", name,
+                " must not share memory with ", call.parameters[index].name());
   }
 }
 
@@ -42,7 +32,7 @@ std::array<int64_t, 4> dense_strides(const Problem& problem, const at::Tensor& l
   const int64_t heads = std::max<int64_t>(like.size(1), 1);
   const int64_t rows = std::max<int64_t>(like.size(2), 1);
   const int64_t width = std::max<int64_t>(columns, 1);
-  const bool is_bshd = problem.packing || like.stride(1) < like.stride(2);
+  const bool is_bshd = problem.queries.is_packed() || like.stride(1) < like.stride(2);
   return {heads * rows * width, is_bshd ? width : rows * width, is_bshd ? heads * width : width, 1};
 }
 
@@ -56,18 +46,16 @@ at::Tensor allocate_output(const Problem& problem) {
 }
 
 Results allocate_results(const Problem& problem) {
-  return {allocate_output(problem), at::empty({problem.batch, problem.heads, problem.queries},
+  return {allocate_output(problem), at::empty({problem.batch, problem.heads, problem.queries.size},
                                               problem.query.options().dtype(at::kFloat))};
 }
 
 void check_results(const Call& call, const Problem& problem, const Results& results) {
-  check_memory("output", results.output);
-  check_memory("logsumexp", results.logsumexp);
-  check_same_dtype("output", results.output, call.query);
+  check_same_dtype("output", results.output, call.input(0));
   TORCH_CHECK(results.logsumexp.scalar_type() == at::kFloat,
               "sdpa_rocm: logsumexp must be float32 whatever the inputs are, got ",
               dtype_name(results.logsumexp.scalar_type()));
-  const int64_t shape[] = {problem.batch, problem.heads, problem.queries, problem.value_dim};
+  const int64_t shape[] = {problem.batch, problem.heads, problem.queries.size, problem.value_dim};
   check_buffer("output", results.output, shape, call);
   check_buffer("logsumexp", results.logsumexp, at::IntArrayRef(shape, 3), call);
   TORCH_CHECK(!overlap(results.output, results.logsumexp),

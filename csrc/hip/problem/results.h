@@ -5,8 +5,10 @@
 
 namespace sdpa_rocm {
 
-// Fills the residual if the kernel that ran keeps none, as kernels/residual.py has it.
+// Fills the residual if the kernel that ran keeps none, as kernels/common/residual.py has it.
 inline constexpr int8_t kUnknownResidual = -128;
+
+class Call;
 
 struct Results {
   at::Tensor output;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/core/GradMode.h>
 
 namespace sdpa_rocm {
 
@@ -10,8 +11,12 @@ inline std::string dtype_name(at::ScalarType type) {
   return std::string(c10::getDtypeNames(type).first);
 }
 
-inline bool is_given(const std::optional<at::Tensor>& tensor) {
-  return tensor && tensor->defined();
+inline bool wants_gradient(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.requires_grad() && c10::GradMode::is_enabled();
+}
+
+inline bool has_tangent(const at::Tensor& tensor) {
+  return tensor.defined() && tensor._fw_grad(/*level=*/0).defined();
 }
 
 inline void check_same_device(const char* name, const at::Tensor& tensor, const at::Tensor& query) {

@@ -12,6 +12,17 @@ namespace {
 
 thread_local StandIn stand_in;
 
+struct AbsentGpu final : Gpu {
+  using Gpu::Gpu;
+
+  [[noreturn]] void refuse() const { TORCH_CHECK(false, "sdpa_rocm: there is no ", architecture); }
+  void* load_module(const void*) const override { refuse(); }
+  void unload_module(void*) const override { refuse(); }
+  void* find_function(void*, const char*, uint32_t) const override { refuse(); }
+  void launch(const Launch&) const override { refuse(); }
+  bool is_capturing(void*) const override { return false; }
+};
+
 void* open_library(const char* name) {
   void* library = dlopen(name, RTLD_NOW);
   TORCH_CHECK(library, "sdpa_rocm: cannot load the GPU runtime: ", dlerror());
@@ -54,6 +65,10 @@ void* current_stream(c10::Device device) {
 }
 
 const Gpu& open_stand_in(const std::string& path, int index) { return open_once(path, index); }
+
+std::unique_ptr<Gpu> absent_gpu(Vendor vendor, const std::string& architecture, int compute_units) {
+  return std::make_unique<AbsentGpu>(vendor, 0, architecture, compute_units);
+}
 
 StandIn current_stand_in() { return stand_in; }
 

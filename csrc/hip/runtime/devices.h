@@ -15,6 +15,9 @@ void* current_stream(c10::Device device);
 // A GPU of the library at `path`, which implements HIP's calls on CPU memory.
 const Gpu& open_stand_in(const std::string& path, int index);
 
+// A GPU that is not there. The selector can be asked about it, and nothing can run on it.
+std::unique_ptr<Gpu> absent_gpu(Vendor vendor, const std::string& architecture, int compute_units);
+
 struct StandIn {
   const Gpu* gpu = nullptr;
   uintptr_t stream = 0;

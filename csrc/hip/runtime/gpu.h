@@ -51,7 +51,7 @@ class Gpu {
   const int index;
   const std::string architecture;  // "gfx942", "sm_90"
   const int compute_units;
-  const int64_t xcds;   // the dies that take workgroups in turn: 1 or more on AMD, 0 on NVIDIA
+  const int64_t xcds;   // they take workgroups in turn: 1 or more on AMD, 0 on NVIDIA
   const bool is_mi308;  // a gfx942 with few compute units
 };
 

@@ -92,10 +92,10 @@ int64_t xcds_of(const HipApi& api, int index, const hip::DeviceProperties& prope
     api.check(status, "hipDeviceGetAttribute");
     return count;
   }
-  // HIP 6 lacks the attribute. Of our chips it drives gfx942, whose partitions are whole dies.
+  // HIP 6 lacks the attribute. Of our chips it drives gfx942, whose partitions are whole XCDs.
   api.hipGetLastError();
-  const int units_per_die = looks_like_mi308(properties) ? 20 : 38;
-  return (properties.compute_units + units_per_die - 1) / units_per_die;
+  const int units_per_xcd = looks_like_mi308(properties) ? 20 : 38;
+  return (properties.compute_units + units_per_xcd - 1) / units_per_xcd;
 }
 
 class HipGpu final : public Gpu {

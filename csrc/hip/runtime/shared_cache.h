@@ -16,15 +16,17 @@ class SharedCache {
     bool is_new;
   };
 
+  std::shared_ptr<const Value> find(const Key& key) {
+    const std::shared_lock lock(mutex_);
+    const auto found = values_.find(key);
+    return found == values_.end() ? nullptr : found->second;
+  }
+
   // `make` may take the GIL and compile for seconds. Threads that miss together each make a
   // value; the first to finish is kept and the others are dropped.
   template <typename Make>
   Entry get(const Key& key, Make make) {
-    {
-      const std::shared_lock lock(mutex_);
-      if (const auto found = values_.find(key); found != values_.end())
-        return {found->second, false};
-    }
+    if (auto found = find(key)) return {std::move(found), false};
     const auto made = std::make_shared<const Value>(make());
     const std::unique_lock lock(mutex_);
     const auto [entry, is_new] = values_.try_emplace(key, made);

@@ -10,7 +10,7 @@ from triton.experimental.gluon.language._core import _unwrap_if_constexpr, built
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ..arguments import Rows
-from ..tiles import Matrix
+from ..common.tiles import Matrix
 
 _start_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 _start_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global

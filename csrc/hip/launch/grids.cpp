@@ -1,0 +1,151 @@
+// The workgroups of each rule in select/tables.h, and the order in which they take the work.
+#include <numeric>
+
+#include "kernel_launch.h"
+#include "runtime/devices.h"
+
+namespace sdpa_rocm {
+namespace {
+
+// Far below HIP's 2^32 threads per grid, and a bound on the scratch memory of a launch.
+constexpr int64_t kWorkgroupsPerLaunch = 1 << 20;
+constexpr int64_t kQueueWords = 32;  // a cache line to itself
+constexpr int64_t kEndingsPerWorkgroup = 8;
+
+int64_t tiles_in(int64_t extent, const Plan& plan) {
+  return (extent + plan.shape.tile_rows - 1) / plan.shape.tile_rows;
+}
+
+int64_t heads_of(const Problem& problem, const Plan& plan) {
+  return plan.kind().is_over_keys ? problem.key_heads : problem.heads;
+}
+
+// As kernels/common/schedule.py counts them.
+int64_t tiles_per_head(const Problem& problem, const Plan& plan) {
+  const Seqlens& side = plan.kind().is_over_keys ? problem.keys : problem.queries;
+  return side.is_packed() ? side.size / plan.shape.tile_rows + problem.runs()
+                          : tiles_in(side.size, plan);
+}
+
+// How many neighbouring query heads, all of one key head, to keep on one XCD.
+int64_t heads_per_xcd(const Problem& problem) {
+  // XCDs cannot take over each other's work, so each needs an equal part of every length.
+  const int64_t alike = problem.heads * (problem.is_ragged() ? 1 : problem.batch);
+  const int64_t xcds = problem.gpu->xcds;
+  if (xcds == 0 || alike % xcds != 0) return 1;
+  return std::gcd(problem.heads / problem.key_heads, alike / xcds);
+}
+
+int64_t resident_workgroups(const Problem& problem, const Plan& plan) {
+  const bool is_queued = plan.kind().grid == GridRule::Queue;
+  const int64_t per_unit =
+      is_queued ? find_chip(*problem.gpu)->shared_bytes / plan.shape.shared_bytes : 1;
+  return std::min(problem.gpu->compute_units * per_unit, all_tiles(problem, plan));
+}
+
+}  // namespace
+
+int64_t all_tiles(const Problem& problem, const Plan& plan) {
+  return problem.batch * heads_of(problem, plan) * tiles_per_head(problem, plan);
+}
+
+void KernelLaunch::add_schedule(const Plan& main, bool ranks) {
+  const bool is_queued = main.kind().grid == GridRule::Queue;
+  if (!is_queued && !ranks) return;
+  const bool has_progress = is_queued && main.kind().is_backward;
+  const int64_t workgroups = is_queued ? resident_workgroups(problem_, main) : 0;
+  const int64_t ranked = ranks ? problem_.batch : 0;
+  const int64_t counters = has_progress ? workgroups + 2 * problem_.batch * problem_.heads : 0;
+  const auto* const words = static_cast<const int32_t*>(
+      workspace("the queue", {kQueueWords + ranked + counters}, at::kInt));
+  const int32_t *order = words + kQueueWords, *progress = order + ranked;
+  if (ranks) arguments.batch.grid.order = order;
+  if (is_queued) arguments.queue.taken = words;
+  if (has_progress) arguments.progress = {progress + workgroups, progress, i32(workgroups)};
+  // A kernel that starts early writes its scratch at once. Memory allocated after the launch that
+  // it overlaps may still be in use, or being filled, on the stream.
+  reserve_scratch(main, workgroups);
+}
+
+void KernelLaunch::run(std::span<const std::shared_ptr<const Plan>> plans) {
+  for (const auto& plan : plans) run(*plan);
+}
+
+void KernelLaunch::run(const Plan& plan) {
+  const int64_t heads = heads_of(problem_, plan), rows = problem_.heads * problem_.queries.size;
+  switch (plan.kind().grid) {
+    case GridRule::Tiles:
+      return run_on_heads(plan, heads, tiles_per_head(problem_, plan),
+                          plan.kind().is_over_keys ? 1 : heads_per_xcd(problem_));
+    case GridRule::Strides:
+    case GridRule::Queue:
+      set_pairs(0, problem_.batch * heads, heads, 1);
+      return launch(plan, resident_workgroups(problem_, plan));
+    case GridRule::AfterQueue:
+      return launch(plan, kEndingsPerWorkgroup * arguments.progress.workgroups);
+    case GridRule::BiasTiles:
+      return run_on_bias(plan);
+    case GridRule::Splits:
+      return run_on_heads(plan, problem_.key_heads,
+                          tiles_in(rows / problem_.key_heads, plan) * arguments.partials.splits, 1);
+    case GridRule::OutputColumns:
+      return launch(plan, tiles_in(problem_.batch * rows * plan.spec.tile_width(), plan));
+    case GridRule::Ranks:
+      return launch(plan, arguments.batch.grid.order ? problem_.batch : 1);
+    case GridRule::Single:
+      return launch(plan, 1);
+  }
+}
+
+void KernelLaunch::run_on_heads(const Plan& plan, int64_t heads, int64_t workgroups,
+                                int64_t per_xcd) {
+  const int64_t pairs = problem_.batch * heads;
+  const int64_t pairs_per_launch = std::clamp<int64_t>(kWorkgroupsPerLaunch / workgroups, 1, pairs);
+  for (int64_t first = 0; first < pairs; first += pairs_per_launch) {
+    const int64_t count = std::min(pairs_per_launch, pairs - first);
+    set_pairs(first, count, heads, std::gcd(per_xcd, count));
+    launch(plan, count * workgroups);
+  }
+}
+
+void KernelLaunch::run_on_bias(const Plan& plan) {
+  auto& [data, batch, heads, queries, keys, first] = arguments.grad_bias;
+  const int64_t tiles = tiles_in(queries, plan) * tiles_in(keys, plan) * batch * heads;
+  TORCH_CHECK(tiles <= INT32_MAX - kWorkgroupsPerLaunch, "sdpa_rocm: a bias of shape ",
+              at::IntArrayRef({batch, heads, queries, keys}),
+              " is too large for its gradient on a GPU");
+  for (first = 0; first < tiles; first += kWorkgroupsPerLaunch) {
+    launch(plan, std::min(kWorkgroupsPerLaunch, tiles - first));
+  }
+}
+
+void KernelLaunch::set_pairs(int64_t first, int64_t pairs, int64_t heads, int64_t per_xcd) {
+  kernel::Grid& grid = arguments.batch.grid;
+  grid = {first / heads, i32(first % heads),      i32(pairs),
+          i32(per_xcd),  i32(problem_.gpu->xcds), grid.order};
+}
+
+void KernelLaunch::reserve_scratch(const Plan& plan, int64_t workgroups) {
+  if (workgroups * plan.shape.scratch_bytes <= scratch_bytes_) return;
+  scratch_bytes_ = workgroups * plan.shape.scratch_bytes;
+  arguments.global_scratch = workspace("the workspace", {scratch_bytes_}, at::kByte);
+}
+
+void KernelLaunch::launch(const Plan& plan, int64_t workgroups) {
+  reserve_scratch(plan, workgroups);
+  c10::SmallVector<void*, 128> pointers;
+  for (const size_t offset : plan.argument_offsets) {
+    pointers.push_back(reinterpret_cast<char*>(&arguments) + offset);
+  }
+  const GridRule rule = plan.kind().grid;
+  problem_.gpu->launch({.function = plan.function,
+                        .grid = {static_cast<uint32_t>(workgroups), 1, 1},
+                        .threads = plan.shape.threads,
+                        .shared_bytes = plan.shape.shared_bytes,
+                        .stream = current_stream(problem_.query.device()),
+                        .arguments = pointers.data(),
+                        .tensors = tensors_,
+                        .starts_early = rule == GridRule::Queue || rule == GridRule::AfterQueue});
+}
+
+}  // namespace sdpa_rocm

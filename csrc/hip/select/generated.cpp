@@ -1,0 +1,152 @@
+// Which generated kernels a call runs: a tuned kind whose record serves it, else the portable ones.
+#include <atomic>
+
+#include "selector.h"
+
+namespace sdpa_rocm {
+namespace {
+
+constexpr int64_t kRowsOfOneTile = 128;
+// With fewer, the portable kernels' tiles are full and the tuned ones' mostly empty.
+std::atomic<int64_t> fewest_tuned_rows = kRowsOfOneTile + 1;
+// With fewer keys a workgroup ends too soon for the last ones to hold the chip up.
+constexpr int64_t kFewestOrderedKeys = 1024;
+// Ranking compares every pair, and a batch this large balances itself.
+constexpr int64_t kLargestOrderedBatch = 1024;
+// A queue counts in 32 bits, and a tile has at least 64 rows.
+constexpr int64_t kMostQueuedRows = int64_t{1} << 33;
+
+bool is_for(const Kind& kind, const Problem& problem, const Pass& pass) {
+  return kind.is_backward == pass.is_backward &&
+         contains(kind.tuned->chips, problem.gpu->architecture);
+}
+
+std::string listed(const std::vector<std::pair<int64_t, int64_t>>& head_dims) {
+  Names names;
+  for (const auto& [head_dim, value_dim] : head_dims)
+    names.push_back(c10::str(head_dim, "/", value_dim));
+  return c10::Join(" or ", names);
+}
+
+// The reason is put into words only if `why` is given, since a call has no time for that.
+bool serves(const Kind& kind, const Problem& problem, const Pass& pass, const Inventory& inventory,
+            Refusal* why = nullptr) {
+  const auto no = [&](const auto&... words) {
+    if (why) *why = c10::str(kind.name, words...);
+    return false;
+  };
+  const Tuned& tuned = *kind.tuned;
+  const KernelSpec spec = kernel_spec(problem, kind);
+  if (!contains(tuned.dtypes, spec.dtype)) return no(" takes no ", spec.dtype);
+  if (!contains(tuned.head_dims, std::pair{spec.head_dim, spec.value_dim})) {
+    return why && no(" takes D/Dv ", listed(tuned.head_dims), ", got ", problem.head_dim, "/",
+                     problem.value_dim);
+  }
+  if (const auto* feature = first_unserved(problem.features, tuned.features)) {
+    return no(" takes no ", *feature);
+  }
+  if (!contains(tuned.scorings, spec.scoring)) return no(" takes no scale of ", problem.scale);
+  if (problem.queries.longest < fewest_tuned_rows) {
+    return no(" is not expected to be faster for Sq up to ", fewest_tuned_rows - 1);
+  }
+  const int64_t rows = problem.batch * std::max(problem.queries.size, problem.keys.size) +
+                       kRowsOfOneTile * problem.runs();
+  if (kind.grid == GridRule::Queue && problem.heads >= kMostQueuedRows / rows) {
+    return no(" cannot count this many tiles");
+  }
+  if (pass.is_backward) {
+    if (pass.is_deterministic) {
+      return no(" adds up dQ in no fixed order, and deterministic algorithms are on");
+    }
+    if (!pass.wanted.all_three())
+      return no(" computes all of dQ, dK and dV, and not all are wanted");
+    if (std::min(problem.queries.longest, problem.keys.longest) <= kLongestShortSequence) {
+      return no(" is not expected to be faster for Sq or Sk up to ", kLongestShortSequence);
+    }
+    // Its deltas would take two more products, as in the portable kernels.
+    if (!pass.has_residual) return no(" needs a residual, which forward did not keep");
+  }
+  const auto missing = inventory.why_missing(*problem.gpu, spec);
+  return !missing || no(" cannot be had: ", *missing);
+}
+
+// Ranks the sequences by their work first, where that is worth a launch.
+void add_ordering(const Problem& problem, Choice& choice) {
+  const int64_t tiles = problem.batch * problem.heads * (problem.queries.size / kRowsOfOneTile);
+  // Fewer all start at once, and more even out by themselves.
+  const int64_t units = problem.gpu->compute_units;
+  const bool may_straggle = tiles > 2 * units && tiles <= 32 * units;
+  // Measured, it gains the portable kernels nothing on an H100.
+  choice.ranks = problem.gpu->vendor == Vendor::Amd && problem.is_ragged() && may_straggle &&
+                 problem.batch <= kLargestOrderedBatch && problem.keys.size >= kFewestOrderedKeys;
+  if (choice.ranks) choice.add(problem, "order_by_length");
+}
+
+Choice choose_tuned(const Kind& kind, const Problem& problem) {
+  Choice choice{Tier::Tuned};
+  if (kind.grid == GridRule::Queue) {  // The kernel that opens the queue ranks them.
+    choice.ranks = problem.is_ragged() && problem.batch <= kLargestOrderedBatch &&
+                   (!kind.is_backward || problem.keys.size >= kFewestOrderedKeys);
+  } else {
+    add_ordering(problem, choice);
+  }
+  for (const std::string& name : kind.tuned->before) choice.add(problem, name);
+  choice.mark_main();
+  choice.add(problem, kind.name);
+  for (const std::string& name : kind.tuned->after) choice.add(problem, name);
+  if (kind.is_backward) choice.add_redo(problem);
+  return choice;
+}
+
+Choice choose_portable(const Problem& problem, const Pass& pass) {
+  Choice choice{Tier::Portable};
+  add_ordering(problem, choice);
+  choice.mark_main();
+  if (!pass.is_backward) {
+    choice.add(problem, "fwd");
+    return choice;
+  }
+  const auto [query, key, any_value, bias] = pass.wanted;
+  const bool value = any_value && problem.value_dim > 0;
+  choice.add(problem, query ? "bwd_dq" : key || bias ? "bwd_delta" : "bwd_lse");
+  if (key || value) choice.add(problem, !key ? "bwd_dv" : value ? "bwd_dkdv" : "bwd_dk");
+  if (bias) choice.add(problem, "bwd_dbias");
+  return choice;
+}
+
+bool is_empty(const Problem& problem, const Pass& pass) {
+  return !problem.has_rows() || (pass.is_backward && problem.keys.size == 0);
+}
+
+}  // namespace
+
+int64_t exchange_fewest_tuned_rows(int64_t rows) { return fewest_tuned_rows.exchange(rows); }
+
+Choice choose_generated(const Problem& problem, const Pass& pass, const Inventory& inventory) {
+  if (is_empty(problem, pass)) return {Tier::Portable};
+  if (!pass.is_backward && suits_decode(problem)) return choose_decode(problem);
+  for (const Kind* kind : tables().tuned_kinds) {
+    if (is_for(*kind, problem, pass) && serves(*kind, problem, pass, inventory)) {
+      return choose_tuned(*kind, problem);
+    }
+  }
+  return choose_portable(problem, pass);
+}
+
+Refusal why_not_tuned(const Problem& problem, const Pass& pass, const Inventory& inventory) {
+  if (is_empty(problem, pass)) return "there are no queries or no keys";
+  Names reasons;
+  for (const Kind* kind : tables().tuned_kinds) {
+    if (is_for(*kind, problem, pass))
+      serves(*kind, problem, pass, inventory, &reasons.emplace_back());
+  }
+  if (reasons.empty()) {
+    reasons.push_back(c10::str("there is no tuned ", pass.is_backward ? "backward" : "forward",
+                               " kernel for ", problem.gpu->architecture));
+  }
+  const char* const of_decode = pass.is_backward ? nullptr : why_not_decode(problem);
+  if (of_decode) reasons.emplace_back(of_decode);
+  return c10::Join("; ", reasons);
+}
+
+}  // namespace sdpa_rocm

@@ -1,0 +1,81 @@
+#include "kernel_spec.h"
+
+namespace sdpa_rocm {
+namespace {
+
+std::string_view scoring_of(const Problem& problem) {
+  if (problem.softcap) return "softcap";
+  // Folding the scale into the exponent needs it to keep the scores' order, and to stay a normal
+  // fp32. A floating bias has to be added to scaled scores.
+  const bool folds = problem.scale > 1e-30 && problem.scale < 1e30;
+  const bool adds_bias = problem.bias.defined() && problem.bias.scalar_type() != at::kBool;
+  return folds && !adds_bias ? "folded" : "scaled";
+}
+
+std::string_view bias_layout_of(const Problem& problem) {
+  const at::Tensor& bias = problem.bias;
+  if (!bias.defined()) return "none";
+  if (used_stride(bias, 2) == 0) return "keys";
+  const bool in_vectors = has_aligned_rows(bias, kVectorBytes) &&
+                          problem.keys.size * bias.element_size() % kVectorBytes == 0;
+  return in_vectors ? "aligned" : "strided";
+}
+
+}  // namespace
+
+std::string_view short_name(at::ScalarType type) {
+  switch (type) {
+    case at::kBFloat16:
+      return "bf16";
+    case at::kHalf:
+      return "fp16";
+    case at::kFloat:
+      return "fp32";
+    case at::kBool:
+      return "bool";
+    case at::kFloat8_e4m3fn:
+      return "e4m3fn";
+    case at::kFloat8_e4m3fnuz:
+      return "e4m3fnuz";
+    default:
+      TORCH_INTERNAL_ASSERT(false, "no kernel reads ", type);
+  }
+}
+
+bool has_aligned_rows(const at::Tensor& tensor, int64_t bytes) {
+  bool aligned = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % bytes == 0;
+  for (int64_t dim = 0; dim < 3; ++dim) {
+    aligned &= used_stride(tensor, dim) * tensor.element_size() % bytes == 0;
+  }
+  return aligned && (tensor.size(3) == 1 || tensor.stride(3) == 1);
+}
+
+KernelSpec kernel_spec(const Problem& problem, const Kind& kind) {
+  if (kind.grid == GridRule::Ranks || kind.grid == GridRule::Single)
+    return {&kind};  // lengths only
+  // Without values the logsumexp is still wanted. The keys stand in, or in backward some zeros.
+  const int64_t stand_in = kind.is_backward ? 1 : problem.head_dim;
+  return {
+      .kind = &kind,
+      .head_dim = problem.head_dim,
+      .value_dim = problem.value_dim > 0 ? problem.value_dim : stand_in,
+      .dtype = short_name(problem.query.scalar_type()),
+      .scoring = scoring_of(problem),
+      .bias_dtype = problem.bias.defined() ? short_name(problem.bias.scalar_type()) : "none",
+      .bias_layout = bias_layout_of(problem),
+      .dropout = problem.dropout_p > 0,
+      .packed = problem.queries.is_packed(),
+      .pages = problem.keys.paging ? short_name(problem.key.scalar_type()) : "none",
+  };
+}
+
+std::string KernelSpec::json() const {
+  return c10::str(R"({"dtype": ")", dtype, R"(", "head_dim": )", head_dim, R"(, "value_dim": )",
+                  value_dim, R"(, "scoring": ")", scoring, R"(", "bias_dtype": ")", bias_dtype,
+                  R"(", "bias_layout": ")", bias_layout, R"(", "kind": ")", kind->name,
+                  R"(", "dropout": )", dropout ? "true" : "false", R"(, "packed": )",
+                  packed ? "true" : "false", R"(, "pages": ")", pages, R"(", "small_pages": )",
+                  small_pages ? "true" : "false", R"(, "rows": )", rows, "}");
+}
+
+}  // namespace sdpa_rocm

@@ -1,0 +1,124 @@
+#include "selector.h"
+
+namespace sdpa_rocm {
+namespace {
+
+constexpr Backend kForceable[] = {Backend::Asm, Backend::Generated, Backend::Reference};
+constexpr int64_t kLargestHeadDim = 256;
+// Keeps the kernels' 32-bit indices, and the grid of one head, in range.
+constexpr int64_t kLargestExtent = 1 << 28;
+
+std::optional<std::string> generated_refusal(const Problem& problem) {
+  if (auto reason = architecture_refusal(*problem.gpu)) return reason;
+  if (std::max(problem.head_dim, problem.value_dim) > kLargestHeadDim) {
+    return c10::str("the head dimensions of query and value must be at most ", kLargestHeadDim,
+                    " on a GPU, got ", problem.head_dim, " and ", problem.value_dim);
+  }
+  if (std::max({problem.heads, problem.queries.size, problem.keys.size}) > kLargestExtent) {
+    return c10::str("Hq, Sq and Sk must be at most ", kLargestExtent, " on a GPU, got ",
+                    problem.heads, ", ", problem.queries.size, " and ", problem.keys.size);
+  }
+  if (problem.keys.paging && problem.key_heads > 0) {
+    const int64_t rows = problem.heads / problem.key_heads * problem.queries.size;
+    if (std::max(rows, problem.key.size(0)) > kLargestExtent) {
+      return c10::str("the pages, and Sq * Hq / Hk, must be at most ", kLargestExtent,
+                      " on a GPU, got ", problem.key.size(0), " and ", rows);
+    }
+  }
+  return std::nullopt;
+}
+
+// For the ASM backend, choose_aiter() has the last word.
+std::optional<std::string> refusal(Backend backend, const Problem& problem) {
+  if (backend == Backend::Reference || backend == Backend::Cpu) return std::nullopt;
+  if (!problem.gpu) return "the tensors are on the CPU";
+  if (backend == Backend::Asm) {
+    if (problem.gpu->vendor != Vendor::Amd) return "AITER's kernels need an AMD GPU";
+    return architecture_refusal(*problem.gpu);
+  }
+  return generated_refusal(problem);
+}
+
+Outcome choose_aiter(const Problem& problem, const Pass& pass, const Inventory& inventory) {
+  return (pass.is_backward ? choose_aiter_backward : choose_aiter_forward)(problem, pass,
+                                                                           inventory);
+}
+
+}  // namespace
+
+std::string_view name_of(Backend backend) {
+  constexpr std::string_view kNames[] = {"asm", "generated", "reference", "cpu"};
+  return kNames[static_cast<int>(backend)];
+}
+
+std::string_view name_of(Tier tier) {
+  constexpr std::string_view kNames[] = {"asm", "tuned", "portable", "reference", "cpu"};
+  return kNames[static_cast<int>(tier)];
+}
+
+Backend parse_backend(std::string_view name, std::string_view origin) {
+  for (const Backend backend : kForceable) {
+    if (name == name_of(backend)) return backend;
+  }
+  TORCH_CHECK_VALUE(false, "sdpa_rocm: ", origin,
+                    " must be 'asm', 'generated' or 'reference', got '", name, "'");
+}
+
+Choice choose(const Problem& problem, const Pass& pass, const Inventory& inventory) {
+  const bool yields = pass.is_backward && problem.gpu && pass.forced == Backend::Asm;
+  const std::optional<Backend> forced = yields ? std::nullopt : pass.forced;
+  const Backend backend = forced.value_or(problem.gpu ? Backend::Generated : Backend::Cpu);
+  auto reason = refusal(backend, problem);
+  const bool is_amd = problem.gpu && problem.gpu->vendor == Vendor::Amd;
+  if (!reason && is_amd && forced.value_or(Backend::Asm) == Backend::Asm) {
+    Outcome outcome = choose_aiter(problem, pass, inventory);
+    if (auto* choice = std::get_if<Choice>(&outcome)) return std::move(*choice);
+    if (forced) reason = std::get<Refusal>(outcome);
+  }
+  TORCH_CHECK(!reason || !forced, "sdpa_rocm: backend '", name_of(backend),
+              "' was forced but cannot serve this call: ", *reason);
+  TORCH_CHECK(!reason, "sdpa_rocm: ", *reason);
+  if (backend == Backend::Generated) return choose_generated(problem, pass, inventory);
+  return {backend == Backend::Cpu ? Tier::Cpu : Tier::Reference};
+}
+
+std::vector<Choice> every_choice(const Problem& problem, const Pass& pass) {
+  // Each answer is taken out of the inventory, until one needs nothing that could be missing.
+  std::vector<Choice> choices;
+  const auto why_missing = [&](const Gpu&, const KernelSpec& spec) {
+    const auto has_it = [&](const Choice& choice) { return contains(choice.kernels, spec); };
+    return std::ranges::any_of(choices, has_it) ? std::optional(Refusal()) : std::nullopt;
+  };
+  const auto file = [&](const AsmKernel& kernel) {
+    return std::make_shared<const AsmFile>(
+        AsmFile{kernel, choices.empty() ? std::nullopt : std::optional(Refusal())});
+  };
+  for (;;) {
+    const Choice& last = choices.emplace_back(choose(problem, pass, {why_missing, file}));
+    const bool is_tuned = last.tier == Tier::Tuned && last.kernels[last.main].kind->tuned;
+    if (!is_tuned && (last.tier != Tier::Asm || pass.forced)) return choices;
+  }
+}
+
+std::vector<std::pair<std::string, Refusal>> declined(const Problem& problem, const Pass& pass,
+                                                      const Inventory& inventory, Tier chosen) {
+  std::vector<std::pair<std::string, Refusal>> others;
+  for (const Backend backend : kForceable) {
+    if (backend == Backend::Generated && chosen == Tier::Portable) {
+      others.emplace_back("tuned", why_not_tuned(problem, pass, inventory));
+    } else if (name_of(backend) != (chosen == Tier::Tuned ? "generated" : name_of(chosen))) {
+      auto reason = refusal(backend, problem);
+      if (!reason && backend == Backend::Asm) {
+        const Outcome outcome = choose_aiter(problem, pass, inventory);
+        if (const auto* refused = std::get_if<Refusal>(&outcome)) reason = *refused;
+      }
+      const char* otherwise = backend == Backend::Reference ? "it runs only when forced"
+                              : pass.forced ? "another backend was forced"
+                                            : "the ASM kernels are expected to be faster";
+      others.emplace_back(name_of(backend), reason.value_or(otherwise));
+    }
+  }
+  return others;
+}
+
+}  // namespace sdpa_rocm

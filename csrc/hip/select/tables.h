@@ -1,0 +1,67 @@
+// The tables of torch_sdpa_rocm/kernels/, which the package hands over as it is imported:
+// chips.py, registry.py and aiter_families.csv describe the fields.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "asm_loader/asm_kernel.h"
+#include "runtime/gpu.h"
+
+namespace sdpa_rocm {
+
+struct Chip {
+  std::string architecture;
+  int64_t shared_bytes;
+};
+
+// The workgroups of a launch. launch/grids.cpp counts them.
+enum class GridRule {
+  Tiles,          // one for each tile of each head
+  Strides,        // one for each compute unit, which strides over the tiles
+  Queue,          // as many as are resident at once. They take tiles from a queue, and start early.
+  AfterQueue,     // several for each of those. They start early too.
+  BiasTiles,      // one for each square tile of the bias
+  Splits,         // one for each split of the keys, for each tile of a key head's stacked rows
+  OutputColumns,  // one for each run of columns of each row
+  Ranks,          // one for each sequence if they are ranked, else one
+  Single,
+};
+
+using Names = std::vector<std::string>;
+
+struct Tuned {
+  Names chips, dtypes, features, scorings, before, after;
+  std::vector<std::pair<int64_t, int64_t>> head_dims;
+};
+
+struct Kind {
+  std::string name;
+  GridRule grid;
+  bool is_over_keys, is_backward;
+  std::optional<Tuned> tuned;
+};
+
+struct Tables {
+  std::vector<Chip> chips;
+  Chip oldest_nvidia;
+  std::map<std::string, Kind, std::less<>> kinds;
+  std::vector<const Kind*> tuned_kinds;  // in the order of preference
+  std::vector<AsmKernel> asm_kernels;
+};
+
+// Tables are never freed, since plans point into them.
+void set_tables(const Tables* tables);
+const Tables& tables();
+
+const Kind& kind_named(std::string_view name);
+
+// These give null if the tables have none.
+const Chip* find_chip(const Gpu& gpu);
+const AsmKernel* find_asm_kernel(AsmKind kind);
+
+// Why there are no generated kernels for this GPU, if there are none.
+std::optional<std::string> architecture_refusal(const Gpu& gpu);
+
+}  // namespace sdpa_rocm

@@ -1,0 +1,64 @@
+"""The lists of AITER's files say what the emulator's race and wait checks find."""
+
+import pytest
+
+from support.aiter import chip_directory
+from support.mock_hip import skip_unless_buildable
+from torch_sdpa_rocm.asm.files import examine, faulty_files, known_files
+from torch_sdpa_rocm.kernels.aiter_families import ASM_KERNELS
+from torch_sdpa_rocm.testing import _asm_trial
+from torch_sdpa_rocm.testing._asm_cases import cases_for
+
+# The trial takes over the dispatcher's sources of kernels, and this fixture puts them back.
+pytestmark = pytest.mark.usefixtures("hip")
+
+WIDE_ON_GFX950 = [k for k in ASM_KERNELS if (k.architecture, k.head_dim) == ("gfx950", 192)]
+GFX1250_BACKWARD = [k for k in ASM_KERNELS if k.architecture == "gfx1250" and k.is_backward]
+IN_THE_WHEEL = [
+    k
+    for k in ASM_KERNELS
+    if k.head_dim == 128
+    and (k.architecture == "gfx950" or (k.architecture == "gfx942" and not k.is_backward))
+]
+
+
+def files_of(source, kernels):
+    return [
+        pytest.param((source, kernel), id=f"{source}-{kernel.architecture}-{kernel.file}")
+        for kernel in kernels
+    ]
+
+
+@pytest.fixture
+def file(request, monkeypatch):
+    source, kernel = request.param
+    skip_unless_buildable(kernel.architecture)
+    monkeypatch.setenv("AITER_ASM_DIR", str(chip_directory(source, kernel.architecture)))
+    return examine(kernel)
+
+
+@pytest.mark.parametrize(
+    "file",
+    files_of("wheel", IN_THE_WHEEL)
+    + files_of("checkout", [k for k in ASM_KERNELS if k not in GFX1250_BACKWARD]),
+    indirect=True,
+)
+def test_a_listed_file_passes(file, monkeypatch, request):
+    assert file.sha256 in known_files()
+    if not request.config.getoption("full"):
+        looping = [case for case in cases_for(file) if case.name == "odd tile counts"]
+        monkeypatch.setattr(_asm_trial, "cases_for", lambda _: looping)
+    assert _asm_trial.first_failure(file, "cpu") is None
+
+
+@pytest.mark.parametrize("file", files_of("wheel", WIDE_ON_GFX950), indirect=True)
+def test_the_wheels_racy_files_fail(file):
+    assert file.sha256 in faulty_files()
+    failure = _asm_trial.first_failure(file, "cpu")
+    assert "it reads the destination of `ds_read" in failure and "without waiting" in failure
+
+
+@pytest.mark.parametrize("file", files_of("checkout", GFX1250_BACKWARD), indirect=True)
+def test_the_backward_files_for_gfx1250_fail(file):
+    assert file.sha256 in faulty_files()
+    assert "before the copy there has been waited for" in _asm_trial.first_failure(file, "cpu")

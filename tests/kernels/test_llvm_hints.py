@@ -1,0 +1,74 @@
+"""Each rewrite of the tuned AMD kernel's LLVM IR takes effect, or refuses the IR."""
+
+import functools
+import re
+
+import pytest
+import triton
+
+from torch_sdpa_rocm.generator import compiler
+from torch_sdpa_rocm.generator.amd_passes import llvm_hints
+from torch_sdpa_rocm.generator.installed_triton import triton_version
+from torch_sdpa_rocm.generator.spec import KernelSpec
+from torch_sdpa_rocm.generator.tile_table import choose_tiles
+from torch_sdpa_rocm.kernels.chips import AMD_ARCHITECTURES, find_chip
+
+pytestmark = pytest.mark.skipif(triton_version() < (3, 7), reason="the kernel needs Triton 3.7")
+COEXEC = ' "amdgpu-sched-strategy"="coexec"'
+
+
+@functools.cache
+def unhinted(chip):
+    def stop(llvm_ir, chip):
+        raise LookupError(llvm_ir)
+
+    spec, target = KernelSpec("bf16", 64, 64, kind="fwd_pingpong"), find_chip(chip)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(LookupError) as stopped:
+        patch.setattr(compiler, "with_hints", stop)
+        compiler.run_triton(spec, target, choose_tiles(spec, target))
+    return stopped.value.args[0]
+
+
+@pytest.mark.parametrize("chip", AMD_ARCHITECTURES)
+def test_the_rewrites_take_effect(chip):
+    hinted = llvm_hints.with_hints(unhinted(chip), find_chip(chip))
+    assert "sched.barrier(i32 1)" not in hinted
+    grouped = {int(kind) for kind in re.findall(r"group\.barrier\(i32 (\d+)", hinted)}
+    assert grouped >= {llvm_hints.MATRIX, llvm_hints.LDS_READ}
+    assert (llvm_hints.TRANSCENDENTAL in grouped) == (chip == "gfx942")
+    (attributes,) = re.findall(r"^attributes #0 .*", hinted, re.MULTILINE)
+    assert llvm_hints.ATTRIBUTES in attributes and attributes.count("agpr-alloc") == 1
+    assert (COEXEC in attributes) == (chip == "gfx1250" and triton_version() >= (3, 9))
+
+
+@pytest.mark.parametrize(
+    ("chip", "found", "changed", "complaint"),
+    [
+        ("gfx950", "s.setprio", "s.other", "split into stages"),
+        ("gfx950", "sched.barrier(i32 0)", "sched.barrier(i32 2)", "full scheduling barriers"),
+        ("gfx942", "exp2", "other", "exponentials"),
+        ("gfx942", "amdgcn.mfma", "amdgcn.other", "stage of matrix products"),
+        ("gfx1250", "amdgcn.wmma", "amdgcn.other", "stage of matrix products"),
+        ("gfx942", "addrspace(3)", "addrspace(9)", "LDS reads"),
+        ("gfx950", "raw.ptr.buffer.load", "other", "copies among"),
+        ("gfx1250", "tensorcnt(i16 2)", "tensorcnt(i16 0)", "waits for copies"),
+        ("gfx950", "amdgpu_kernel", "other", "one kernel"),
+        ("gfx950", "attributes #0", "attributes #99", "the kernel's attributes"),
+        ("gfx942", 'agpr-alloc"="0"', 'agpr-alloc"="none"', "room for"),
+        ("gfx950", "#0 = {", '#0 = { "target-features"="+xnack"', "room for"),
+    ],
+)
+def test_other_ir_is_refused(chip, found, changed, complaint):
+    with pytest.raises(triton.TritonError, match=complaint):
+        llvm_hints.with_hints(unhinted(chip).replace(found, changed), find_chip(chip))
+
+
+@pytest.mark.parametrize(
+    ("version", "missing", "complaint"),
+    [((3, 9), r".*sched\.barrier\(i32 1\).*\n", "barriers that order"), ((3, 8), COEXEC, "coexec")],
+)
+def test_what_one_release_emits_must_be_there(monkeypatch, version, missing, complaint):
+    llvm_ir = re.sub(missing, "", unhinted("gfx1250"))
+    monkeypatch.setattr(llvm_hints, "triton_version", lambda: version)
+    with pytest.raises(triton.TritonError, match=complaint):
+        llvm_hints.with_hints(llvm_ir, find_chip("gfx1250"))

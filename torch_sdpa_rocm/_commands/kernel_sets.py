@@ -1,0 +1,77 @@
+"""The kernels that a set of options stands for, found by asking the selector about such calls."""
+
+import argparse
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from .._backends import use_backend
+from .._explanations import specs_of_every_choice
+from .._extension import native
+from ..generator.spec import BIAS_LAYOUTS, KernelSpec
+from ..kernels.aiter_families import ASM_KERNELS
+from ..kernels.chips import find_chip
+from ..testing._trial_calls import Size, trial_arguments
+
+# With these few, the calls below split their keys, and the ragged one ranks its sequences.
+COMPUTE_UNITS = 8
+LONG, DECODING = Size(1, 1024, 1024, 2), (Size(1, 1, 1024, 2), Size(1, 16, 1024, 4))
+WANTED = (("query", "key", "value", "bias"), ("key",), ("value",))
+
+
+def _variants(options: argparse.Namespace) -> Iterator[KernelSpec]:
+    for dtype, dims, scoring, bias in itertools.product(
+        options.dtype or ["bf16", "fp16"],
+        options.head_dim or [(64, 64), (128, 128)],
+        options.scoring or ["folded"],
+        options.bias or ["none"],
+    ):
+        plain = KernelSpec(dtype, dims[0], dims[1], scoring)
+        for dropout in {False, options.dropout}:
+            spec = replace(plain, dropout=dropout, bias_dtype=bias.replace("query", dtype))
+            if bias == "none":
+                yield from (replace(spec, packed=packed) for packed in {False, options.varlen})
+            else:
+                yield from (replace(spec, bias_layout=layout) for layout in BIAS_LAYOUTS)
+        for cache, is_small in itertools.product(options.paged or [], {False, options.small_pages}):
+            if bias == "none":
+                yield replace(plain, pages=cache.replace("query", dtype), small_pages=is_small)
+
+
+def _for_variant(spec: KernelSpec, with_backward: bool) -> Iterator[KernelSpec]:
+    for size in (LONG, *DECODING):
+        operator, arguments = trial_arguments(spec, size, torch.empty)
+        yield from specs_of_every_choice(operator, **arguments)
+    for wanted in WANTED * (with_backward and spec.pages == "none"):
+        operator, arguments = trial_arguments(spec, LONG, torch.empty)
+        for name in wanted:
+            if name in arguments and arguments[name].is_floating_point():
+                arguments[name].requires_grad_()
+        yield from specs_of_every_choice(operator, **arguments, backward=True)
+
+
+def _small_kernels(architecture: str) -> Iterator[KernelSpec]:
+    """Those around each of AITER's forward kernels, and the one that ranks a ragged batch."""
+    for kernel in ASM_KERNELS:
+        if kernel.architecture == architecture and not kernel.is_backward:
+            spec = KernelSpec(kernel.dtype, kernel.head_dim, kernel.value_dim)
+            operator, arguments = trial_arguments(replace(spec, packed=kernel.is_grouped), LONG)
+            with use_backend("asm"):
+                yield from specs_of_every_choice(operator, **arguments)
+    query, lengths = torch.empty(2, 2, LONG.keys, 8), torch.tensor([1, 2])
+    ragged = specs_of_every_choice("attention", query, query, query, lengths)
+    yield from (spec for spec in ragged if spec.head_dim == 0)
+
+
+def specs_for(architecture: str, options: argparse.Namespace) -> list[KernelSpec]:
+    gpu = native.absent_gpu(architecture, find_chip(architecture).is_amd, COMPUTE_UNITS)
+    outer = native.exchange_stand_in(gpu, 0)
+    try:
+        specs = [
+            spec for each in _variants(options) for spec in _for_variant(each, options.backward)
+        ]
+        return list(dict.fromkeys([*specs, *_small_kernels(architecture)]))
+    finally:
+        native.exchange_stand_in(*outer)

@@ -1,0 +1,1 @@
+"""The registrations that need Python: fake kernels, FLOP counts and `torch.func`."""

@@ -1,0 +1,92 @@
+"""The operators on fake and meta tensors."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .schemas import BACKWARD_OF, DIFFERENTIABLE, PAGED, WITH_RESIDUAL, by_name
+
+_MAY_BE_ON_CPU = {
+    "key_lengths",
+    "query_lengths",
+    "key_starts",
+    "diagonal_offsets",
+    "cu_seqlens_q",
+    "cu_seqlens_k",
+    "block_table",
+}
+
+
+def _checked(operator: Any, arguments: tuple[Any, ...], **keywords: Any) -> dict[str, Any]:
+    """Only what the results' metadata needs; the real kernel checks the rest when it runs.
+
+    A single meta tensor routes a call here, and real inputs must not get unwritten results.
+    """
+    named = by_name(operator, arguments, **keywords)
+    for parameter in operator._schema.arguments:
+        if named[parameter.name] is None and isinstance(parameter.type, torch.TensorType):
+            raise RuntimeError(f"sdpa_rocm: {parameter.name} must be a tensor, got None")
+    device, rank = named["query"].device, 3 if "cu_seqlens_q" in named else 4
+    for name, tensor in named.items():
+        if not isinstance(tensor, Tensor):
+            continue
+        if tensor.device != device and not (name in _MAY_BE_ON_CPU and tensor.device.type == "cpu"):
+            raise RuntimeError(
+                f"sdpa_rocm: {name} must be on the query's device, {device}, got {tensor.device}"
+            )
+        if name in ("query", "key", "value", "key_cache", "value_cache") and tensor.dim() != rank:
+            raise RuntimeError(
+                f"sdpa_rocm: {name} must have {rank} dimensions, got shape {list(tensor.shape)}"
+            )
+    return named
+
+
+def _dense_like(tensor: Tensor, width: int) -> Tensor:
+    shape = (*tensor.shape[:-1], width)
+    if tensor.dim() == 4 and tensor.stride(1) < tensor.stride(2):
+        return torch.empty_permuted(shape, (0, 2, 1, 3), dtype=tensor.dtype, device=tensor.device)
+    return tensor.new_empty(shape)
+
+
+def _fake_forward(operator: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+    named = _checked(operator, arguments)
+    query = named["query"]
+    rows = query.shape[:3] if query.dim() == 4 else (query.shape[1], query.shape[0])
+    value = named["value" if "value" in named else "value_cache"]
+    return _dense_like(query, value.shape[-1]), query.new_empty(rows, dtype=torch.float32)
+
+
+def _fake_with_residual(operator: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    output, logsumexp = _fake_forward(operator, *arguments)
+    residual = output.new_empty((*logsumexp.shape, output.shape[-1]), dtype=torch.int8)
+    return output, logsumexp, residual
+
+
+def _fake_backward(operator: Any, *arguments: Any) -> tuple[Tensor, ...]:
+    named = _checked(operator, arguments)
+
+    def gradient(name: str, is_wanted: bool) -> Tensor:
+        if not is_wanted:
+            return named["query"].new_empty(0)
+        tensor = named[name]
+        return (
+            tensor.new_empty(tensor.shape)
+            if name == "bias"
+            else _dense_like(tensor, tensor.shape[-1])
+        )
+
+    return tuple(map(gradient, DIFFERENTIABLE, named["wanted"]))
+
+
+for _forward, _backward in BACKWARD_OF.items():
+    torch.library.register_fake(_forward, partial(_fake_forward, _forward))
+    torch.library.register_fake(WITH_RESIDUAL[_forward], partial(_fake_with_residual, _forward))
+    torch.library.register_fake(_backward, partial(_fake_backward, _backward))
+torch.library.register_fake(PAGED, partial(_fake_forward, PAGED))
+
+
+@torch.library.register_fake("sdpa_rocm::attention.out")
+def _fake_attention_out(*arguments: Any, **buffers: Tensor) -> None:
+    _checked(torch.ops.sdpa_rocm.attention.out, arguments, **buffers)

@@ -1,0 +1,1 @@
+"""Rewrites of the compiler's output for AMD chips."""

@@ -1,0 +1,1 @@
+"""The kernels that run before and after AITER's."""

@@ -1,0 +1,1 @@
+"""The tuned kernels for AMD chips, in Gluon."""

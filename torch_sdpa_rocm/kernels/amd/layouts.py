@@ -1,0 +1,88 @@
+"""Where each element of a tile lives, in registers and in LDS. Every wave owns whole rows."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ..constants import Constants
+
+
+@gluon.constexpr_function
+def _powers(end: int) -> list[int]:
+    return [1 << bit for bit in range(end.bit_length() - 1)]
+
+
+@gluon.constexpr_function
+def results(C: Constants) -> gl.constexpr:
+    """Transposed, so that a lane holds one row of each block, and weights can stay in registers."""
+    version, shape = C.chip.matrix_version, list(C.chip.matrix_shape)
+    if C.chip.matrix == "wmma":
+        bases = [[step, 0] for step in _powers(C.waves)]
+        return gl.amd.AMDWMMALayout(version, True, bases, instr_shape=shape)
+    return gl.amd.AMDMFMALayout(version, shape, True, [C.waves, 1])
+
+
+@gluon.constexpr_function
+def along(AXIS: int, C: Constants) -> gl.constexpr:
+    return gl.SliceLayout(1 - AXIS, results(C))
+
+
+@gluon.constexpr_function
+def operand(name: str, C: Constants) -> gl.constexpr:
+    """The second product takes keys in the runs in which the first one leaves them."""
+    run = 4 if name in ("weights", "values") and C.chip.matrix == "mfma" else 8
+    return gl.DotOperandLayout(int(name in ("keys", "values")), results(C), run)
+
+
+@gluon.constexpr_function
+def in_lds(name: str, C: Constants) -> gl.constexpr:
+    """Of a `[keys, D]` tile, such that the lanes that LDS serves together use different banks."""
+    width = C.head_dim
+    if C.chip.async_copies == "tensor":  # The tensor mover can pad, but not swizzle.
+        padding = 8 if name == "keys" else 16
+        return gl.PaddedSharedLayout.with_identity_for(
+            [[width, padding]], [C.tile_keys, width], [1, 0]
+        )
+    keys = [[step, 0] for step in _powers(C.tile_keys)]
+    columns = [[0, step] for step in _powers(width)]
+    if C.chip.async_copies == "direct":
+        # One copy fills 1 KiB with no gap, so the rows in it are not neighbours.
+        near = 6 - len(_powers(512 // width))
+        bases = columns + keys[near:6] + keys[:near] + keys[6:]
+        padding = 8 if name == "keys" else 32
+        return gl.PaddedSharedLayout([[512, padding]], bases, [], [C.tile_keys, width])
+    if name == "keys":
+        return gl.SwizzledSharedLayout(8, 1, 8, [1, 0])
+    # Without a transposing read, V is transposed on its way in. Of the 16 places for four
+    # keys, a read takes one for each of 16 columns, and a write one for each of 16 pairs of them.
+    bases = keys + columns
+    for bit in range(6, len(keys) + 5):
+        bases[bit] = [a + b for a, b in zip(bases[bit], bases[2 + (bit - 2) % 4], strict=True)]
+    return gl.SharedLinearLayout(bases)
+
+
+@gluon.constexpr_function
+def in_flight(name: str, C: Constants) -> gl.constexpr:
+    """Of a `[keys, D]` tile on its way from memory."""
+    if C.chip.async_copies == "direct":
+        bases, lanes_end = in_lds(name, C).offset_bases, 9
+        waves_end = lanes_end + len(_powers(C.waves))
+        registers, shape = bases[:3] + bases[waves_end:], [C.tile_keys, C.head_dim]
+        return gl.DistributedLinearLayout(
+            registers, bases[3:lanes_end], bases[lanes_end:waves_end], [], shape
+        )
+    lanes = C.chip.wave_size
+    held = [4, 2] if name == "values" else [1, 8]
+    across = min(C.head_dim // held[1], lanes)
+    return gl.BlockedLayout(held, [lanes // across, across], [C.waves, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def in_rows(C: Constants) -> gl.constexpr:
+    """Of the output on its way to memory, which takes whole rows best."""
+    lanes, across = C.chip.wave_size, C.head_dim // 8
+    return gl.BlockedLayout([1, 8], [lanes // across, across], [C.waves, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def held_by_lane(width: int, C: Constants) -> int:
+    return C.tile_rows * width // (C.waves * C.chip.wave_size)

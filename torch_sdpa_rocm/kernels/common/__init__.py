@@ -1,0 +1,1 @@
+"""What every kernel shares: bounds, mask, scores, softmax and gradient arithmetic."""

@@ -1,0 +1,108 @@
+"""The LSE and delta of the one-pass backward kernels, and the check that those kernels can serve.
+
+They take a whole logsumexp, and cannot correct a delta. The host never sees the data, so each
+workgroup that writes deltas also writes a flag, and the portable kernels follow: they return at
+once unless the flags say that the pass must be redone.
+"""
+
+import triton
+import triton.language as tl
+
+from ..arguments import Batch, RedoFlags, RowValues, Shape
+from .gradients import (
+    Saved,
+    largest_sound_logsumexp,
+    load_live_rows,
+    load_logsumexp_grads,
+    load_logsumexps,
+    load_residual,
+    lse_delta_of_head,
+)
+from .residual import UNKNOWN, restored
+from .schedule import WorkTile, tiles_per_head, values_of_head
+from .softmax import LOG2_E
+
+# Each is a bit of its own, and a tile gets the highest of its rows'.
+NO_GRADIENT = tl.constexpr(0)
+# The true dQ may be 0, and fp32 noise all that remains: the output is one row of V, so rounding
+# took nothing from it, or there are just two keys. That shows only if no other row has a gradient.
+CANCELLING = tl.constexpr(1)
+SOUND = tl.constexpr(2)
+UNSOUND = tl.constexpr(4)
+WORDS_AT_ONCE = tl.constexpr(2048)
+
+
+@triton.jit
+def preprocess_rows(
+    saved: Saved,
+    exact: tl.tensor,
+    shifts: RowValues,
+    deltas: RowValues,
+    work: WorkTile,
+    shape: Shape,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """Returns the tile's flag. `exact` has the deltas of `bwd_delta`, or is null."""
+    rows = work.first + tl.arange(0, C.tile_rows)
+    logsumexps = load_logsumexps(saved, work, shape, C.tile_rows)
+    has_keys = logsumexps != float("-inf")
+    outputs = load_live_rows(saved.output, work, C.value_dim, C)
+    grads = load_live_rows(saved.grad_output, work, C.value_dim, C).to(tl.float32)
+    steps = load_residual(saved, work, shape, C)
+    direct = load_logsumexp_grads(saved.grad_logsumexp, work, C.tile_rows)
+
+    products = outputs.to(tl.float32) * grads
+    rounded, noise = tl.sum(products, 1), 2.0**-20 * tl.sum(tl.abs(products), 1)
+    delta = tl.sum(restored(outputs, steps) * grads, 1) - direct
+    is_unknown = tl.min(steps.to(tl.int32), 1) == UNKNOWN
+    if exact is not None:
+        is_exact = has_keys & (exact.to(tl.int64) != 0)
+        head = lse_delta_of_head(exact, work.batch, work.head, shape) + work.query_origin
+        delta = tl.where(is_exact, tl.load(head + 2 * shape.queries + rows, is_exact), delta)
+
+    live = rows < work.sequence.query_length
+    shift = logsumexps * LOG2_E if C.fused_exponent else logsumexps
+    shift = tl.where(has_keys, shift, float("inf"))
+    tl.store(values_of_head(shifts, work, work.head) + rows, shift, live)
+    tl.store(values_of_head(deltas, work, work.head) + rows, tl.where(has_keys, delta, 0.0), live)
+
+    has_few_keys = work.sequence.key_length - work.sequence.key_start <= 2
+    may_cancel = has_few_keys | (tl.abs(delta - rounded) <= noise)
+    redo_flags = tl.where(noise != 0.0, tl.where(may_cancel, CANCELLING, SOUND), NO_GRADIENT)
+    redo_flags = tl.where(direct != 0.0, SOUND, redo_flags)
+    is_huge = tl.abs(logsumexps) > largest_sound_logsumexp(outputs.dtype)
+    redo_flags = tl.where(is_huge | is_unknown, UNSOUND, redo_flags)
+    return tl.max(tl.where(has_keys, redo_flags, NO_GRADIENT))
+
+
+@triton.jit
+def store_redo_flag(flag: tl.tensor, redo_flags: RedoFlags, batch: Batch, C: tl.constexpr) -> None:
+    """Every workgroup stores its own, so that nothing has to be cleared first."""
+    shape, grid = batch.shape, batch.grid
+    earlier = (grid.first_batch * shape.heads + grid.first_head) * tiles_per_head(shape, False, C)
+    tl.store(redo_flags.data + earlier + tl.program_id(0), flag.to(tl.int8))
+
+
+@triton.jit
+def _either(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return left | right
+
+
+@triton.jit
+def tiles_to_redo(
+    redo_flags: RedoFlags, batch: Batch, OF_KEYS: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
+    """All of them, or none."""
+    words = redo_flags.data.to(tl.pointer_type(tl.int32))
+    seen = tl.zeros([WORDS_AT_ONCE], tl.int32)
+    for first in range(0, redo_flags.count, 4 * WORDS_AT_ONCE):
+        places = first // 4 + tl.arange(0, WORDS_AT_ONCE)
+        # The buffer ends on a whole vector, whose last bytes may never have been written.
+        found = tl.load(words + places, places < tl.cdiv(redo_flags.count, 16) * 4, 0)
+        written = tl.minimum(tl.maximum(redo_flags.count - 4 * places, 0), 4)
+        seen |= tl.where(written == 4, found, found & ((1 << 8 * (written & 3)) - 1))
+    seen = tl.reduce(seen, 0, _either)
+    seen |= seen >> 16
+    seen = (seen | seen >> 8) & 0xFF
+    is_due = ((seen & UNSOUND) != 0) | (seen == CANCELLING)
+    return tl.where(is_due, batch.grid.pairs * tiles_per_head(batch.shape, OF_KEYS, C), 0)

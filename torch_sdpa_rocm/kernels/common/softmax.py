@@ -1,0 +1,117 @@
+"""Online softmax. A logit is a score times a positive `scale`."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+FLOAT32_EXPONENT_BITS = tl.constexpr(0x7F800000)
+LARGEST_ROUNDED_SHIFT = tl.constexpr(2.0**22)
+
+
+class Softmax(NamedTuple):
+    """Running state of a tile of rows."""
+
+    row_max: tl.tensor  # of the scores
+    row_sum: tl.tensor
+    weighted_values: tl.tensor
+
+
+@triton.jit
+def start_softmax(TILE_M: tl.constexpr, TILE_DV: tl.constexpr) -> Softmax:
+    return Softmax(
+        tl.full([TILE_M], float("-inf"), tl.float32),
+        tl.zeros([TILE_M], tl.float32),
+        tl.zeros([TILE_M, TILE_DV], tl.float32),
+    )
+
+
+class Rescale(NamedTuple):
+    """How each row's scores become exponents, once its maximum has moved."""
+
+    row_max: tl.tensor
+    alpha: tl.tensor  # scales what it has summed so far
+    scale: tl.tensor  # in base 2
+    shift: tl.tensor
+
+
+@triton.jit
+def rescale_to(
+    row_max: tl.tensor, old_max: tl.tensor, scale: tl.tensor, FUSED: tl.constexpr
+) -> Rescale:
+    """A fused exponent takes one multiply-add per score, and the shift's rounding error with it.
+
+    That would overflow a huge row. Such a row is one-hot, so it may use a power of two for its
+    scale, which makes the shift exact.
+    """
+    scale_log2 = scale * LOG2_E
+    # A row that has seen no key yet would subtract -inf from -inf.
+    finite_max = tl.where(row_max == float("-inf"), 0.0, row_max)
+    alpha = tl.exp2((old_max - finite_max) * scale_log2)
+    if FUSED:
+        scale_bits = scale_log2.to(tl.int32, bitcast=True)
+        power_of_two = (scale_bits & FLOAT32_EXPONENT_BITS).to(tl.float32, bitcast=True)
+        is_huge = tl.abs(finite_max) > LARGEST_ROUNDED_SHIFT / scale_log2
+        row_scale = tl.where(is_huge, power_of_two, scale_log2)
+        rescale = Rescale(row_max, alpha, row_scale, -(finite_max * row_scale))
+    else:
+        rescale = Rescale(row_max, alpha, scale_log2, finite_max)
+    return rescale
+
+
+@triton.jit
+def conditional_rescale(old_max: tl.tensor, tile_max: tl.tensor, scale: tl.tensor) -> Rescale:
+    """Fused. The maximum moves only once a weight would pass 256, so alpha is mostly 1."""
+    row_max = tl.where((tile_max - old_max) * (scale * LOG2_E) > 8.0, tile_max, old_max)
+    return rescale_to(row_max, old_max, scale, True)
+
+
+@triton.jit
+def exp_scores(rescale: Rescale, scores: tl.tensor, FUSED: tl.constexpr) -> tl.tensor:
+    if FUSED:
+        exponents = tl.fma(scores, rescale.scale[:, None], rescale.shift[:, None])
+    else:
+        exponents = (scores - rescale.shift[:, None]) * rescale.scale
+    return tl.exp2(exponents)
+
+
+@triton.jit
+def online_softmax(
+    state: Softmax, scores: tl.tensor, scale: tl.tensor, FUSED: tl.constexpr
+) -> tuple[Softmax, tl.tensor]:
+    """Returns the state, moved to the new maximum, and the tile's unnormalised weights."""
+    rescale = rescale_to(tl.maximum(state.row_max, tl.max(scores, 1)), state.row_max, scale, FUSED)
+    weighted_values = state.weighted_values * rescale.alpha[:, None]
+    weights = exp_scores(rescale, scores, FUSED)
+    return Softmax(rescale.row_max, state.row_sum * rescale.alpha, weighted_values), weights
+
+
+@triton.jit
+def add_values(state: Softmax, weights: tl.tensor, used: tl.tensor, values: tl.tensor) -> Softmax:
+    """`used` is the weights after dropout."""
+    total = tl.dot(used.to(values.dtype), values, state.weighted_values, input_precision="ieee")
+    return Softmax(state.row_max, state.row_sum + tl.sum(weights, 1), total)
+
+
+@triton.jit
+def largest_weight(top: tl.tensor, row_max: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Of a row's highest score, with the fused shift that it ended with. It is seldom exactly 1."""
+    rescale = rescale_to(row_max, row_max, scale, True)
+    return tl.exp2(tl.fma(top, rescale.scale, rescale.shift))
+
+
+@triton.jit
+def finish_softmax(
+    state: Softmax, scale: tl.tensor, live: tl.tensor, surplus: tl.tensor = None
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns output and logsumexp: 0 and -inf for a row that is padded or saw no key.
+
+    `surplus` is what rounding added to the largest weight on its way into the product. Left out of
+    the sum, it would scale the whole output of a row that one key dominates.
+    """
+    has_result = live & (state.row_sum != 0.0)
+    row_sum = tl.where(has_result, state.row_sum, 1.0)
+    factor = 1.0 / (row_sum if surplus is None else row_sum + surplus)
+    output = tl.where(has_result[:, None], state.weighted_values * factor[:, None], 0.0)
+    return output, tl.where(has_result, state.row_max * scale + tl.log(row_sum), float("-inf"))

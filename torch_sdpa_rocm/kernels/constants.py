@@ -1,0 +1,51 @@
+"""The compile-time arguments. The generator derives them from a spec, its kind and its tiles."""
+
+from dataclasses import dataclass, replace
+
+from .chips import Chip
+
+
+@dataclass(frozen=True)
+class Constants:
+    name: str  # becomes the symbol, so that profilers tell the variants apart
+    chip: Chip
+    waves: int
+    head_dim: int
+    value_dim: int
+    scoring: str
+    fused_exponent: bool
+    has_residual: bool  # whether it may be given one
+    bias_layout: str
+    dropout: bool
+    packed: bool  # the queries, and the keys too unless they are paged
+    paged: bool
+    fp8: str
+    paired_values: bool
+    queries_in_fp16: bool
+    key_alignment: int  # of the first key, or row, of each tile in a loop
+    tile_rows: int
+    tile_keys: int
+    stages: int
+    loops: int
+    descriptors: bool
+    # A kind's record may change these.
+    head_groups: int = 8  # that run side by side, on a chip without XCDs
+    writes_dq: bool = True
+    writes_dk: bool = True
+    writes_dv: bool = True
+    corrects_delta: bool = True
+    is_redo: bool = False  # It follows a one-pass kernel, and seldom has work.
+    unshuffles: bool = False
+
+    @property
+    def as_packed(self) -> "Constants":
+        return replace(self, packed=True)
+
+    @property
+    def for_redoing(self) -> "Constants":
+        """Registers for more rows at a time would slow the calls that redo nothing."""
+        return replace(self, tile_rows=16 * self.waves)
+
+    @property
+    def transposed(self) -> "Constants":
+        return replace(self, tile_rows=self.tile_keys, tile_keys=self.tile_rows)

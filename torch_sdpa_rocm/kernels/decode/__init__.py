@@ -1,0 +1,1 @@
+"""Split-KV attention for a few query rows, over contiguous or paged caches."""

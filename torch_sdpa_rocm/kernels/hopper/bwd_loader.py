@@ -1,0 +1,103 @@
+"""The warp of the backward kernel that loads the tiles."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from ..arguments import Rows, RowValues, Shape
+from ..common.schedule import WorkTile, key_rows, values_of_head
+from .bwd_buffers import Buffers, first_pairs, given_to_keys, keys_and_values, pair_at
+from .bwd_order import GROUP_KEYS, Step, count_steps, first_step, rows_of, step_after
+from .channel import Ring, along_lanes, await_empty, next_turn
+from .copy_engine import Described, barrier, describe, start_load
+from .scheduler import QueuedTile, exists, receive_tile, request_tile
+
+# The next work tile is asked for when this many steps are left to load.
+NOTICE = gl.constexpr(4)
+
+
+class Sources(NamedTuple):
+    query: Described
+    grad_output: Described
+    shifts: RowValues
+    deltas: RowValues
+
+
+@gluon.jit
+def _load_step(
+    sources: Sources,
+    buffers: Buffers,
+    pairs: gl.tensor,
+    turn: gl.tensor,
+    queued: QueuedTile,
+    step: Step,
+    C: gl.constexpr,
+) -> None:
+    rows = step.row + gl.arange(0, C.tile_keys, along_lanes(1))
+    shifts = values_of_head(sources.shifts, queued.work, step.head)
+    deltas = values_of_head(sources.deltas, queued.work, step.head)
+    shift = gl.load(shifts + rows, rows < queued.span.end, float("inf"))
+    delta = gl.load(deltas + rows, rows < queued.span.end, 0.0)
+    slot = await_empty(buffers.ring, turn)
+    filled, query, grads = buffers.ring.filled.index(slot), sources.query, sources.grad_output
+    pair = pair_at(pairs, slot)
+    start_load(query, rows_of(query.tensor, step, queued), filled, buffers.tiles.index(pair))
+    start_load(grads, rows_of(grads.tensor, step, queued), filled, buffers.tiles.index(pair + 1))
+    buffers.shifts.index(slot).store(-shift)
+    buffers.deltas.index(slot).store(-delta)
+    barrier()
+    mbarrier.expect(filled, 2 * query.descriptor.block_type.nbytes)
+    mbarrier.arrive(buffers.ring.emptied.index(slot))
+
+
+@gluon.jit
+def _load_keys(
+    sources: gl.tuple, tiles: gl.tuple, ring: Ring, turn: gl.tensor, work: WorkTile
+) -> None:
+    filled = ring.filled.index(await_empty(ring, turn))
+    mbarrier.expect(filled, len(sources) * sources[0].descriptor.block_type.nbytes)
+    for index in gl.static_range(len(sources)):
+        source, end = sources[index], work.sequence.key_length
+        keys = key_rows(source.tensor, work, work.head, work.first, end)
+        start_load(source, keys, filled, tiles[index])
+
+
+@gluon.jit
+def load_tiles(
+    buffers: Buffers,
+    query: Rows,
+    key: Rows,
+    value: Rows,
+    grad_output: Rows,
+    shifts: RowValues,
+    deltas: RowValues,
+    shape: Shape,
+    C: gl.constexpr,
+) -> None:
+    GROUPS: gl.constexpr = C.tile_rows // GROUP_KEYS
+    heads = shape.heads_per_key_head
+    sources = Sources(
+        describe(query, C.tile_keys, C.head_dim),
+        describe(grad_output, C.tile_keys, C.head_dim),
+        shifts,
+        deltas,
+    )
+    both = describe(key, C.tile_rows, C.head_dim), describe(value, C.tile_rows, C.head_dim)
+    turn, pairs = heads * 0, first_pairs(heads * 0)
+    queued, queue_turn = receive_tile(buffers.work_tiles, turn)
+    while exists(queued):
+        work, pairs = queued.work, given_to_keys(pairs, buffers.ring, turn, C)
+        tiles = keys_and_values(buffers, pair_at(pairs, C.stages), 0, C)
+        _load_keys(both if GROUPS == 1 else both[:1], tiles, buffers.ring, turn, work)
+        turn = next_turn(buffers.ring, turn)
+        step, steps = first_step(queued, heads, C), count_steps(queued, heads, C)
+        for number in range(steps):
+            request_tile(buffers.work_tiles, number == gl.maximum(steps - NOTICE, 0))
+            _load_step(sources, buffers, pairs, turn, queued, step, C)
+            if GROUPS > 1 and number == 0:  # V's slot comes free later than the first step's.
+                _load_keys(both[1:], tiles[1:], buffers.value_ring, ~queue_turn & 1, work)
+            step, turn = step_after(step, queued, heads, C), next_turn(buffers.ring, turn)
+        queued, queue_turn = receive_tile(buffers.work_tiles, queue_turn)
+    buffers.is_loading.store(gl.zeros([1], gl.int32, along_lanes(1)))

@@ -1,0 +1,136 @@
+"""One group's part of a step of the backward kernel: five products on 64 keys and 64 rows.
+
+It works on the transposed scores, as the portable `bwd_dkdv` does. A step's dQ needs the score
+gradients of both groups. It is formed one step late, so that the groups need not keep in step.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from .bwd_buffers import Buffers
+from .bwd_order import GROUP_KEYS, has_share, share_phase
+from .channel import hand_over, release
+from .copy_engine import barrier, tile_in
+from .products import as_left_operand, product_layout, start_product
+
+
+class Operands(NamedTuple):
+    turn: gl.tensor  # counts the workgroup's steps
+    slot: gl.tensor
+    queries: gl.shared_memory_descriptor
+    grads: gl.shared_memory_descriptor
+    keys: gl.shared_memory_descriptor  # of all groups
+
+
+@gluon.jit
+def own_keys(tile: gl.shared_memory_descriptor, GROUP: gl.constexpr) -> gl.shared_memory_descriptor:
+    return tile.slice(GROUP * GROUP_KEYS, GROUP_KEYS)
+
+
+@gluon.jit
+def start_query_grads(
+    buffers: Buffers, keys: gl.shared_memory_descriptor, turn: gl.tensor, GROUP: gl.constexpr
+) -> gl.base_value:
+    """This group's share of the step `turn`."""
+    COLUMNS: gl.constexpr = buffers.outlet_tiles.shape[4]
+    own_columns = keys.slice(GROUP * COLUMNS % keys.shape[1], COLUMNS, 1)
+    score_grads = tile_in(buffers.score_grad_tiles, turn & 1).permute([1, 0])
+    return start_product(score_grads, own_columns, product_layout(4, gl.num_warps() // 4, COLUMNS))
+
+
+@gluon.jit
+def write_query_grads(
+    buffers: Buffers,
+    product: gl.base_value,
+    turn: gl.tensor,
+    PENDING: gl.constexpr,
+    GROUP: gl.constexpr,
+    C: gl.constexpr,
+) -> None:
+    """In the order of `column_summed_at`. `PENDING` products were started after this one."""
+    ROWS: gl.constexpr = C.tile_keys
+    COLUMNS: gl.constexpr = buffers.outlet_tiles.shape[4]
+    mbarrier.wait(buffers.outlet_ring.emptied.index(GROUP), share_phase(turn, C) ^ 1)
+    runs = warpgroup_mma_wait(PENDING, deps=[product]).reshape([ROWS, COLUMNS // 32, 4, 2, 4])
+    shuffled = runs.permute([0, 1, 3, 2, 4]).reshape([ROWS, COLUMNS])
+    tile_in(buffers.outlet_tiles, GROUP).store(shuffled)
+
+
+@gluon.jit
+def add_step_alone(
+    buffers: Buffers,
+    operands: Operands,
+    weights: gl.tensor,
+    weight_grads: gl.base_value,
+    totals: gl.tuple,
+    C: gl.constexpr,
+) -> gl.tuple:
+    """Eight warps lie in two columns, so their left operands pass through shared memory."""
+    DTYPE: gl.constexpr = buffers.tiles.dtype
+    turn, slot, queries, grads, keys = operands
+    score_grad_tile = tile_in(buffers.score_grad_tiles, turn & 1)
+    weight_tile = tile_in(buffers.score_grad_tiles, ~turn & 1)
+    weight_tile.store(weights.to(DTYPE))
+    score_grad_tile.store((weights * warpgroup_mma_wait(0, deps=[weight_grads])).to(DTYPE))
+    fence_async_shared()
+    barrier()
+    value_sum = warpgroup_mma(weight_tile, grads, totals[1], is_async=True)
+    key_sum = warpgroup_mma(score_grad_tile, queries, totals[0], is_async=True)
+    key_total, value_total = warpgroup_mma_wait(0, deps=[key_sum, value_sum])
+    release(buffers.ring, slot)
+    write_query_grads(buffers, start_query_grads(buffers, keys, turn, 0), turn, 0, 0, C)
+    hand_over(buffers.outlet_ring, 0)
+    return key_total, value_total
+
+
+@gluon.jit
+def add_step(
+    buffers: Buffers,
+    operands: Operands,
+    weights: gl.tensor,
+    weight_grads: gl.base_value,
+    totals: gl.tuple,
+    is_first: gl.tensor,
+    GROUP: gl.constexpr,
+    C: gl.constexpr,
+) -> gl.tuple:
+    """Adds to the totals of dK and dV, and hands over the last step's dQ."""
+    DTYPE: gl.constexpr = buffers.tiles.dtype
+    turn, slot, queries, grads, keys = operands
+    score_grad_tile = own_keys(tile_in(buffers.score_grad_tiles, turn & 1), GROUP)
+    rounded = as_left_operand(weights.to(DTYPE), totals[1])
+    value_sum = warpgroup_mma(rounded, grads, totals[1], is_async=True)
+    score_grads = (weights * warpgroup_mma_wait(1, deps=[weight_grads])).to(DTYPE)
+    # Past this, the last step's tile is whole, and the one before it has been read.
+    mbarrier.wait(buffers.step_done, ~turn & 1)
+    factors = as_left_operand(score_grads, totals[0])
+    is_due = has_share(turn - 1, GROUP, C) & ~is_first
+    if C.head_dim == 64:
+        score_grad_tile.store(score_grads)
+        key_sum = warpgroup_mma(factors, queries, totals[0], is_async=True)
+        value_sum, _ = warpgroup_mma_wait(1, deps=[value_sum, rounded])
+        if is_due:
+            share = start_query_grads(buffers, keys, turn - 1, GROUP)
+            write_query_grads(buffers, share, turn - 1, 0, GROUP, C)
+    else:
+        # Both stores overlap dK's product. ptxas cannot branch around dQ's, so a tile wastes one.
+        share = start_query_grads(buffers, keys, turn - 1, GROUP)
+        key_sum = warpgroup_mma(factors, queries, totals[0], is_async=True)
+        score_grad_tile.store(score_grads)
+        share = warpgroup_mma_wait(1, deps=[share])
+        if is_due:
+            write_query_grads(buffers, share, turn - 1, 1, GROUP, C)
+    fence_async_shared()
+    finished = warpgroup_mma_wait(0, deps=[key_sum, value_sum, factors, rounded])
+    release(buffers.ring, slot)
+    mbarrier.arrive(buffers.step_done)
+    mbarrier.arrive(buffers.outlet_ring.filled.index(GROUP), pred=is_due)
+    return finished[0], finished[1]

@@ -1,0 +1,80 @@
+"""Forward, in persistent workgroups: a warp each schedules, loads and clears the padding."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ..arguments import Batch, Queue, Residual, Rows, Scoring, symbol_of
+from ..common.schedule import logsumexps_of_tile, query_rows, tiles_per_head
+from .channel import along_lanes
+from .dependent_launch import await_earlier_kernel
+from .fwd_loader import GROUP_ROWS, close_buffers, load_tiles, open_buffers
+from .fwd_rows import Results, compute_rows
+from .scheduler import (
+    GROUP_REGISTERS,
+    HELPER_REGISTERS,
+    clear_tile,
+    is_empty,
+    queued_tile_at,
+    schedule_tiles,
+)
+
+
+@gluon.jit
+def _clear_padding(batch: Batch, results: Results, C: gl.constexpr) -> None:
+    await_earlier_kernel()
+    tiles = tiles_per_head(batch.shape, False, C)
+    for index in range(gl.program_id(0), batch.grid.pairs * tiles, gl.num_programs(0)):
+        queued = queued_tile_at(index, batch, False, C)
+        if is_empty(queued):
+            work = queued.work
+            clear_tile(query_rows(results.output, work, work.head, work.first, work.queries), C)
+            rows = gl.arange(0, C.tile_rows, along_lanes(1))
+            logsumexps = logsumexps_of_tile(results.logsumexp, work, batch.shape) + rows
+            gl.store(logsumexps, float("-inf"), work.first + rows < work.queries)
+
+
+@gluon.jit
+def _in_order(index: gl.tensor, batch: Batch, C: gl.constexpr) -> gl.tensor:
+    return index
+
+
+@gluon.jit(repr=symbol_of)
+def fwd_hopper(
+    query: Rows,
+    key: Rows,
+    value: Rows,
+    output: Rows,
+    logsumexp: gl.tensor,
+    residual: Residual,
+    batch: Batch,
+    scoring: Scoring,
+    queue: Queue,
+    C: gl.constexpr,
+) -> None:
+    ORDER: gl.constexpr = _in_order
+    buffers = open_buffers(query.data.dtype.element_ty, C)
+    results, shape = Results(output, logsumexp, residual), batch.shape
+    if C.tile_rows == GROUP_ROWS:
+        gl.warp_specialize(
+            [
+                (compute_rows, (buffers, results, scoring, shape, 0, C)),
+                (load_tiles, (buffers, query, key, value, shape, C)),
+                (schedule_tiles, (buffers.work_tiles, batch, queue, ORDER, False, C)),
+                (_clear_padding, (batch, results, C)),
+            ],
+            [1, 1, 1],
+            [HELPER_REGISTERS, HELPER_REGISTERS, HELPER_REGISTERS],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (compute_rows, (buffers, results, scoring, shape, 0, C)),
+                (compute_rows, (buffers, results, scoring, shape, 1, C)),
+                (load_tiles, (buffers, query, key, value, shape, C)),
+                (schedule_tiles, (buffers.work_tiles, batch, queue, ORDER, False, C)),
+                (_clear_padding, (batch, results, C)),
+            ],
+            [4, 1, 1, 1],
+            [GROUP_REGISTERS, HELPER_REGISTERS, HELPER_REGISTERS, HELPER_REGISTERS],
+        )
+    close_buffers(buffers)

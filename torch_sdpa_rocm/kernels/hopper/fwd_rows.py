@@ -1,0 +1,203 @@
+"""A group of warps of the forward kernel, which computes 64 rows of each work tile.
+
+A step multiplies the next tile of keys and the last tile's weights, and weighs the new scores while
+the second product runs. Steps run on from one work tile into the next, so the pipeline fills only
+once. One loop serves all of them: a second copy of it would overflow the instruction cache.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+from triton.language import condition
+from triton.language import range as loop
+
+from ..arguments import Residual, Rows, Scoring, Shape
+from ..common.gluon_softmax import masked, scale_rows, sums_by_lane
+from ..common.mask import row_is_live
+from ..common.residual import exchanged, is_given, residual_of, residual_rows
+from ..common.schedule import WorkTile, logsumexps_of_tile, query_rows
+from ..common.softmax import (
+    Softmax,
+    conditional_rescale,
+    exp_scores,
+    finish_softmax,
+    largest_weight,
+)
+from ..common.tiles import Matrix
+from .channel import await_filled, next_turn, release
+from .copy_engine import tile_in
+from .fwd_loader import GROUP_ROWS, Buffers
+from .products import (
+    left_operand_layout,
+    memory_layout,
+    packed,
+    product_layout,
+    residual_layout,
+    start_product,
+    unpacked,
+    zeros,
+)
+from .scheduler import exists, no_tile, receive_tile
+
+
+class Results(NamedTuple):
+    output: Rows
+    logsumexp: gl.tensor
+    residual: Residual
+
+
+@gluon.jit
+def _by_row(values: gl.tensor, like: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(values, gl.SliceLayout(1, like.type.layout), assert_trivial=True)
+
+
+@gluon.jit
+def _finish_rows(
+    state: Softmax,
+    top: gl.tensor,
+    work: WorkTile,
+    results: Results,
+    scoring: Scoring,
+    shape: Shape,
+    GROUP: gl.constexpr,
+) -> gl.tensor:
+    """Stores the logsumexps, and gives the factors that normalise the rows: 0 for no result."""
+    BY_ROW: gl.constexpr = state.row_max.type.layout
+    offsets = GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, BY_ROW)
+    rows = work.first + offsets
+    row_sum = gl.convert_layout(gl.sum(state.row_sum, 1), BY_ROW, assert_trivial=True)
+    of_ones = Softmax(state.row_max, row_sum, gl.full_like(row_sum, 1.0)[:, None])
+    live = row_is_live(rows, work.sequence.query_length)
+    largest = largest_weight(top, state.row_max, scoring.scale)
+    surplus = largest.to(results.output.data.dtype.element_ty).to(gl.float32) - largest
+    factors, logsumexps = finish_softmax(of_ones, scoring.scale, live, surplus)
+    addresses = logsumexps_of_tile(results.logsumexp, work, shape) + offsets
+    gl.store(addresses, logsumexps, rows < work.queries)
+    return gl.convert_layout(factors.reshape([GROUP_ROWS]), BY_ROW, assert_trivial=True)
+
+
+@gluon.jit
+def _store_residual(steps: gl.tensor, kept: Matrix, C: gl.constexpr) -> None:
+    layout: gl.constexpr = residual_layout(C.value_dim)
+    tile = gl.convert_layout(exchanged(steps, 8, C), layout, assert_trivial=True)
+    rows = gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, layout))[:, None]
+    columns = gl.arange(0, C.value_dim, gl.SliceLayout(0, layout))[None, :]
+    gl.store(kept.data + (rows * C.value_dim + columns), tile, rows < kept.rows)
+
+
+@gluon.jit
+def _store(
+    total: gl.tensor,
+    has_result: gl.tensor,
+    work: WorkTile,
+    results: Results,
+    shape: Shape,
+    GROUP: gl.constexpr,
+    C: gl.constexpr,
+) -> None:
+    output, first = results.output, work.first + GROUP * GROUP_ROWS
+    DTYPE: gl.constexpr = output.data.dtype.element_ty
+    OF_TOTAL: gl.constexpr = total.type.layout
+    if is_given(results.residual):
+        kept = residual_rows(results.residual, work, first, shape, C)
+        _store_residual(residual_of(total, total.to(DTYPE)), kept, C)
+    words = packed(total, DTYPE)
+    words = gl.where(_by_row(has_result, words)[:, None], words, 0)
+    layout: gl.constexpr = memory_layout(total.shape[1], 4)
+    tile = gl.convert_layout(unpacked(words, DTYPE, OF_TOTAL), layout)
+    rows = gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, layout))[:, None]
+    columns = gl.arange(0, total.shape[1], gl.SliceLayout(0, layout))[None, :]
+    matrix = query_rows(output, work, work.head, first, work.queries)
+    gl.store(matrix.data + (rows * matrix.row_stride + columns), tile, rows < matrix.rows)
+
+
+@gluon.jit
+def compute_rows(
+    buffers: Buffers,
+    results: Results,
+    scoring: Scoring,
+    shape: Shape,
+    GROUP: gl.constexpr,
+    C: gl.constexpr,
+) -> None:
+    """The first step's second product and the last step's first one read stale memory, unused."""
+    GROUPS: gl.constexpr = C.tile_rows // GROUP_ROWS
+    DTYPE: gl.constexpr = buffers.key.tiles.dtype
+    HOLDS_QUERIES: gl.constexpr = C.head_dim < 256
+    of_scores: gl.constexpr = product_layout(4, 1, C.tile_keys)
+    of_total: gl.constexpr = product_layout(4, 1, C.head_dim)
+    own_rows = GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, of_scores))
+    row_max = gl.full_like(own_rows, 0.0, dtype=gl.float32)
+    top = row_max  # That one lags.
+    row_sum = sums_by_lane(zeros(GROUP_ROWS, C.tile_keys, of_scores), 4, 2)
+    words = packed(zeros(GROUP_ROWS, C.tile_keys, of_scores), DTYPE)
+    total = zeros(GROUP_ROWS, C.head_dim, of_total)
+    zero = shape.heads * 0
+    query_turn, turn, earlier_turn, total_is_new = zero, zero, zero - 1, zero == 0
+
+    earlier = no_tile(zero)
+    queued, queue_turn = receive_tile(buffers.work_tiles, zero)
+    while condition(exists(queued) | exists(earlier), disable_licm=True):
+        query_slot = await_filled(buffers.query.ring, query_turn, exists(queued))
+        query_turn = next_turn(buffers.query.ring, query_turn)
+        queries = tile_in(buffers.query.tiles, GROUP)
+        if HOLDS_QUERIES:
+            queries = queries.load(left_operand_layout(of_scores))
+            fence_async_shared()
+            release(buffers.query.ring, query_slot, exists(queued))
+
+        end = gl.maximum(queued.span.end, queued.span.begin + 1)
+        for first_key in loop(queued.span.begin, end, C.tile_keys, disable_licm=True):
+            key_slot = await_filled(buffers.key.ring, turn, exists(queued))
+            key_tile = tile_in(buffers.key.tiles, key_slot).permute([1, 0])
+            scores = start_product(queries, key_tile, of_scores)
+            value_slot = await_filled(buffers.value.ring, earlier_turn, earlier_turn >= 0)
+            value_tile = tile_in(buffers.value.tiles, gl.maximum(value_slot, 0))
+            used = unpacked(words, DTYPE, left_operand_layout(of_total))
+            summed = warpgroup_mma(used, value_tile, total, use_acc=~total_is_new, is_async=True)
+
+            scores = warpgroup_mma_wait(1, deps=[scores])
+            release(buffers.key.ring, key_slot, exists(queued))
+            rows = queued.work.first + own_rows
+            scores = masked(scores, queued.work.sequence, queued.span, rows, first_key)
+            is_first = first_key == queued.span.begin
+            tile_max = gl.max(scores, 1)
+            rescale = conditional_rescale(
+                gl.where(is_first, float("-inf"), row_max), tile_max, scoring.scale
+            )
+            weights = exp_scores(rescale, scores, True)
+            sums = sums_by_lane(weights, 4, 2)
+            if GROUPS > 1:
+                # Both are over at once, but keep the compilers from moving the next wait up. A lone
+                # group gains nothing by it: other workgroups fill its gaps.
+                weights, sums = warpgroup_mma_wait(1, deps=[weights, sums])
+                await_filled(buffers.value.ring, earlier_turn, earlier_turn >= 0)
+            total, _ = warpgroup_mma_wait(0, deps=[summed, used])
+            release(buffers.value.ring, value_slot, earlier_turn >= 0)
+            words = packed(weights, DTYPE)
+
+            factors, ends_a_tile = rescale.alpha, is_first & exists(earlier)
+            if ends_a_tile:
+                state = Softmax(row_max, row_sum, total)
+                factors = _finish_rows(state, top, earlier.work, results, scoring, shape, GROUP)
+            total = scale_rows(total, _by_row(factors, total), C.head_dim // 2)
+            if ends_a_tile:
+                _store(total, factors != 0.0, earlier.work, results, shape, GROUP, C)
+            row_sum = gl.where(
+                is_first, sums, sums + row_sum * _by_row(rescale.alpha, sums)[:, None]
+            )
+            top = gl.where(is_first, tile_max, gl.maximum(top, tile_max))
+            row_max, total_is_new = rescale.row_max, is_first
+            earlier_turn, turn = turn, next_turn(buffers.key.ring, turn)
+
+        if not HOLDS_QUERIES:
+            release(buffers.query.ring, query_slot, exists(queued))
+        earlier = queued
+        if exists(queued):
+            queued, queue_turn = receive_tile(buffers.work_tiles, queue_turn)

@@ -1,0 +1,125 @@
+"""The warp that takes work tiles from the queue, and what it hands to the others."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from ..arguments import Batch, Queue
+from ..common.bounds import KeySpan, key_span, row_span
+from ..common.schedule import WorkTile, tiles_per_head, work_tile_at
+from ..common.seqlens import Sequence
+from ..common.tiles import Matrix
+from .channel import MESSAGE_WORDS, Mailbox, receive, send, uniform
+from .dependent_launch import await_earlier_kernel
+from .products import memory_layout
+
+# Two groups that compute and four helping warps share a multiprocessor's registers.
+GROUP_REGISTERS, HELPER_REGISTERS = gl.constexpr(240), gl.constexpr(24)
+
+
+class QueuedTile(NamedTuple):
+    """A tile of rows and the keys that it sees, or a tile of keys and the rows that see it."""
+
+    work: WorkTile
+    span: KeySpan
+
+
+@gluon.jit
+def queued_tile_at(
+    index: gl.tensor, batch: Batch, OF_KEYS: gl.constexpr, C: gl.constexpr
+) -> QueuedTile:
+    work = work_tile_at(index, batch, batch.grid, OF_KEYS, C)
+    if OF_KEYS:
+        span = row_span(work.sequence, work.first, C)
+    else:
+        span = key_span(work.sequence, work.first, C.tile_rows, C.tile_keys, 1)
+    return QueuedTile(work, span)
+
+
+@gluon.jit
+def is_empty(queued: QueuedTile) -> gl.tensor:
+    """Such a tile is never handed out. Another warp writes its zeros, which holds nothing up."""
+    return queued.span.begin == queued.span.end
+
+
+@gluon.jit
+def _to_message(queued: QueuedTile, OF_KEYS: gl.constexpr) -> gl.tuple:
+    work = queued.work
+    extent = work.keys if OF_KEYS else work.queries
+    own = work.batch, work.head, work.first, work.query_origin, work.key_origin, extent
+    return own + work.sequence + queued.span
+
+
+@gluon.jit
+def _from_message(words: gl.tuple) -> QueuedTile:
+    sequence = Sequence(words[6], words[7], words[8], words[9], words[10])
+    batch = words[0].to(gl.int64)
+    work = WorkTile(
+        batch, batch, words[1], words[2], sequence, words[3], words[5], words[4], words[5]
+    )
+    return QueuedTile(work, KeySpan(words[11], words[12], words[13], words[14], words[15]))
+
+
+@gluon.jit
+def receive_tile(mailbox: Mailbox, turn: gl.tensor) -> tuple[QueuedTile, gl.tensor]:
+    words, turn = receive(mailbox, turn)
+    return _from_message(words), turn
+
+
+@gluon.jit
+def no_tile(zero: gl.tensor) -> QueuedTile:
+    return _from_message((zero - 1,) * MESSAGE_WORDS)
+
+
+@gluon.jit
+def exists(queued: QueuedTile) -> gl.tensor:
+    """One that does not says that the queue is empty. Its span is empty too."""
+    return queued.work.head >= 0
+
+
+@gluon.jit
+def request_tile(mailbox: Mailbox, pred: gl.tensor) -> None:
+    """Once during each work tile. The later, the more evenly the workgroups end."""
+    mbarrier.arrive(mailbox.wanted, pred=pred)
+
+
+@gluon.jit
+def clear_tile(matrix: Matrix, C: gl.constexpr) -> None:
+    layout: gl.constexpr = memory_layout(C.head_dim, 1)
+    AT_ONCE: gl.constexpr = 1024 // C.head_dim
+    rows = gl.arange(0, AT_ONCE, gl.SliceLayout(1, layout))[:, None]
+    columns = gl.arange(0, C.head_dim, gl.SliceLayout(0, layout))[None, :]
+    for first in range(0, gl.minimum(C.tile_rows, matrix.rows), AT_ONCE):
+        offsets = (first + rows) * matrix.row_stride + columns
+        gl.store(matrix.data + offsets, 0.0, first + rows < matrix.rows)
+
+
+@gluon.jit
+def _take(queue: Queue) -> gl.tensor:
+    return uniform(gl.atomic_add(queue.taken, 1, sem="relaxed"))
+
+
+@gluon.jit
+def schedule_tiles(
+    mailbox: Mailbox,
+    batch: Batch,
+    queue: Queue,
+    ORDER: gl.constexpr,
+    OF_KEYS: gl.constexpr,
+    C: gl.constexpr,
+) -> None:
+    """`ORDER` gives the tile at a position in the queue."""
+    await_earlier_kernel()
+    # Backward's tiles wait for earlier ones, so none may belong to a workgroup yet to start.
+    index = _take(queue) if OF_KEYS else gl.program_id(0)
+    turn = index * 0
+    while index < batch.grid.pairs * tiles_per_head(batch.shape, OF_KEYS, C):
+        queued = queued_tile_at(ORDER(index, batch, C), batch, OF_KEYS, C)
+        if not is_empty(queued):
+            phase = turn & 1
+            turn = send(mailbox, turn, _to_message(queued, OF_KEYS))
+            mbarrier.wait(mailbox.wanted, phase)
+        index = _take(queue) + (0 if OF_KEYS else gl.num_programs(0))
+    send(mailbox, turn, _to_message(no_tile(turn * 0), OF_KEYS))

@@ -1,1 +1,0 @@
-"""The tuned forward kernel for AMD chips, in Gluon."""

@@ -1,0 +1,1 @@
+"""The Triton kernels that serve every call on every chip."""
