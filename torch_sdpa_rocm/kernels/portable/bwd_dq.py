@@ -170,6 +170,41 @@ def _common_part(keys: Matrix, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _run_passes(
+    lse_delta: LseDelta, tile: QueryTile, keys: Stream, values: Stream, common: tl.tensor, saved: Saved, work: WorkTile, C: tl.constexpr
+) -> tuple[LseDelta, tl.tensor]:
+    # Rows do not mix, so whatever a row without keys holds stays in it.
+    has_keys = lse_delta.shift != float("inf")
+    total, delta = zero_tile(C.tile_rows, C.head_dim), lse_delta.delta
+    passes = tl.full([], 0, tl.int32)
+    is_due = tl.full([], True, tl.int1)
+    while is_due:
+        # A later pass takes the errors out of dQ again: it adds `P * (0 * dP - error)`.
+        share_of_dp = tl.where(passes == 0, 1.0, 0.0)
+        sums = Sums(total, tl.zeros_like(delta), tl.zeros_like(delta))
+        if C.loops == 1:
+            sums = _visit_keys(sums, tile, lse_delta, share_of_dp, keys, values, "all", C)
+        else:
+            sums = _visit_keys(sums, tile, lse_delta, share_of_dp, keys, values, "interior", C)
+            sums = _visit_keys(sums, tile, lse_delta, share_of_dp, keys, values, "edge", C)
+        direct = load_logsumexp_grads(saved.grad_logsumexp, work, C.tile_rows)
+        errors = sums.score_grads + tl.where(passes == 0, -direct, lse_delta.delta)
+        total, errors = sums.query_grads, tl.where(has_keys, errors, 0.0)
+        delta += tl.where(passes == 0, errors, 0.0)
+        lse_delta = LseDelta(lse_delta.shift, lse_delta.log2_sum, errors)
+        passes += 1
+
+        # They show beside small score gradients, or in a dQ from which the common part has gone.
+        largest_score_grad = tl.max(tl.where(has_keys, sums.magnitudes, 0.0))
+        largest_query_grad = tl.max(tl.where(has_keys, tl.max(tl.abs(total), 1), 0.0))
+        error = tl.max(tl.abs(errors)) / _negligible_share(tile.grads.dtype)
+        shows = (error > largest_score_grad) | (error * common > largest_query_grad)
+        is_due = shows & (passes < MOST_PASSES) & C.writes_dq
+    total = tl.where(has_keys[:, None], total * tile.scoring.scale, 0.0)
+    return LseDelta(lse_delta.shift, lse_delta.log2_sum, delta), total
+
+
+@triton.jit
 def _differentiate(
     work: WorkTile, span: KeySpan, operands: Operands, saved: Saved, shape: Shape, C: tl.constexpr
 ) -> tuple[LseDelta, tl.tensor]:
@@ -194,36 +229,10 @@ def _differentiate(
     values = open_stream(value_matrix, C.value_dim, C)
     common = _common_part(key_matrix, C)
     lse_delta = _with_sound_shifts(lse_delta, tile, keys, C)
-
-    # Rows do not mix, so whatever a row without keys holds stays in it.
-    has_keys = lse_delta.shift != float("inf")
-    total, delta = zero_tile(C.tile_rows, C.head_dim), lse_delta.delta
-    passes = tl.full([], 0, tl.int32)
-    is_due = tl.full([], C.corrects_delta, tl.int1)
-    while is_due:
-        # A later pass takes the errors out of dQ again: it adds `P * (0 * dP - error)`.
-        share_of_dp = tl.where(passes == 0, 1.0, 0.0)
-        sums = Sums(total, tl.zeros_like(delta), tl.zeros_like(delta))
-        if C.loops == 1:
-            sums = _visit_keys(sums, tile, lse_delta, share_of_dp, keys, values, "all", C)
-        else:
-            sums = _visit_keys(sums, tile, lse_delta, share_of_dp, keys, values, "interior", C)
-            sums = _visit_keys(sums, tile, lse_delta, share_of_dp, keys, values, "edge", C)
-        direct = load_logsumexp_grads(saved.grad_logsumexp, work, C.tile_rows)
-        errors = sums.score_grads + tl.where(passes == 0, -direct, lse_delta.delta)
-        total, errors = sums.query_grads, tl.where(has_keys, errors, 0.0)
-        delta += tl.where(passes == 0, errors, 0.0)
-        lse_delta = LseDelta(lse_delta.shift, lse_delta.log2_sum, errors)
-        passes += 1
-
-        # They show beside small score gradients, or in a dQ from which the common part has gone.
-        largest_score_grad = tl.max(tl.where(has_keys, sums.magnitudes, 0.0))
-        largest_query_grad = tl.max(tl.where(has_keys, tl.max(tl.abs(total), 1), 0.0))
-        error = tl.max(tl.abs(errors)) / _negligible_share(grads.dtype)
-        shows = (error > largest_score_grad) | (error * common > largest_query_grad)
-        is_due = shows & (passes < MOST_PASSES) & C.writes_dq
-    total = tl.where(has_keys[:, None], total * operands.scoring.scale, 0.0)
-    return LseDelta(lse_delta.shift, lse_delta.log2_sum, delta), total
+    if C.corrects_delta:
+        return _run_passes(lse_delta, tile, keys, values, common, saved, work, C)
+    else:
+        return lse_delta, zero_tile(C.tile_rows, C.head_dim)
 
 
 @triton.jit
