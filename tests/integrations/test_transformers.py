@@ -266,7 +266,7 @@ def test_training_and_generation_under_emulation(chip, monkeypatch):
 
     assert any("aiter" in name for name in generating.launches) == (chip != "gfx1250")
     assert generating.launches[-1].startswith("decode")
-    assert any(name.startswith("backward") for name in training.launches)
+    assert any(name.startswith("bwd") for name in training.launches)
 
 
 def test_transformers_is_needed_only_to_register():

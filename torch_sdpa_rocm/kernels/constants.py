@@ -38,6 +38,11 @@ class Constants:
     unshuffles: bool = False
 
     @property
+    def interleaves_residual(self) -> bool:
+        """Putting wider rows in order would take registers that a tuned forward lacks."""
+        return self.chip.interleaves_residual and self.value_dim > 64
+
+    @property
     def as_packed(self) -> "Constants":
         return replace(self, packed=True)
 
@@ -45,6 +50,11 @@ class Constants:
     def for_redoing(self) -> "Constants":
         """Registers for more rows at a time would slow the calls that redo nothing."""
         return replace(self, tile_rows=16 * self.waves)
+
+    @property
+    def in_chunks(self) -> "Constants":
+        """With over 32 elements to a lane, too few workgroups would be resident."""
+        return replace(self, tile_rows=32 * self.chip.wave_size * self.waves // self.head_dim)
 
     @property
     def transposed(self) -> "Constants":

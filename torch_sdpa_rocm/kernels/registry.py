@@ -61,9 +61,9 @@ _MOVING = Tiles(rows=64, keys=0, warps=4, stages=1, waves_per_simd=0, descriptor
 
 
 def _preprocess_tiles(head_dim: int) -> Tiles:
-    """With over 32 elements to a lane, too few workgroups would be resident."""
-    warps = min(head_dim // 16, 8)
-    return replace(_MOVING, rows=1024 * warps // head_dim, warps=warps, waves_per_simd=6)
+    """Each warp spends long on finding its tile, so there are few, and each takes four chunks."""
+    warps, waves = (1, 6) if head_dim == 64 else (2, 5)
+    return replace(_MOVING, rows=4096 * warps // head_dim, warps=warps, waves_per_simd=waves)
 
 
 _DQ, _DKDV = "portable.bwd_dq:bwd_dq", "portable.bwd_dkdv:bwd_dkdv"

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from ..arguments import Residual, Rows, Scoring, Shape, StridedValues
-from .residual import UNKNOWN, exchanged, is_given, residual_rows, restored
+from .residual import UNKNOWN, is_given, residual_rows, restored, stored_at
 from .schedule import WorkTile, logsumexps_of_tile, query_rows
 from .scores import softmax_scale
 from .softmax import LOG2_E
@@ -71,8 +71,7 @@ def load_residual(saved: Saved, work: WorkTile, shape: Shape, C: tl.constexpr) -
     rows = residual_rows(saved.residual, work, work.first, shape, C)
     count = tl.where(is_given(saved.residual), rows.rows, 0)
     offsets = tl.arange(0, C.tile_rows)[:, None]
-    addresses = rows.data + (offsets * C.value_dim + tl.arange(0, C.value_dim)[None, :])
-    return exchanged(tl.load(addresses, offsets < count, 0), 4, C)
+    return tl.load(rows.data + (offsets * C.value_dim + stored_at(C)[None, :]), offsets < count, 0)
 
 
 @triton.jit

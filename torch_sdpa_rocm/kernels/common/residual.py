@@ -44,15 +44,13 @@ def restored(rounded: tl.tensor, steps: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def exchanged(tile: tl.tensor, FIRST: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    """Where four lanes share a row, each stores its 16 of every 64 columns together.
-
-    `FIRST` is 8 on the way there, and 4 on the way back.
-    """
-    if C.chip.interleaves_residual:
-        runs = tile.reshape([tile.shape[0], tile.shape[1] // 64, FIRST, 32 // FIRST, 2])
-        tile = runs.permute([0, 1, 3, 2, 4]).reshape([tile.shape[0], tile.shape[1]])
-    return tile
+def stored_at(C: tl.constexpr) -> tl.tensor:
+    """Each column's place. Of four lanes that share a row, each keeps 16 of every 64 together."""
+    places = tl.arange(0, C.value_dim)
+    if C.interleaves_residual:
+        places = (places & -63) | (places & 6) << 3 | (places & 56) >> 2
+        places = tl.max_contiguous(tl.multiple_of(places, 2), 2)
+    return places
 
 
 @triton.jit

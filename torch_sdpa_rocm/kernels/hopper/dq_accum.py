@@ -137,11 +137,15 @@ def bwd_preprocess(
     flag = tl.full([], NO_GRADIENT, tl.int32)
     if work.first < work.sequence.query_length:
         saved = Saved(output, residual, logsumexp, grad_output, grad_logsumexp)
-        flag = preprocess_rows(saved, None, shifts, deltas, work, shape, C)
-        if not first_tile_stores(work.sequence, C):
-            end = work.sequence.query_length
-            sums = query_rows(dq_accum, work, work.head, work.first, end)
-            store_tile(sums, zero_tile(C.tile_rows, C.head_dim), C.head_dim)
+        CHUNK: tl.constexpr = C.in_chunks
+        end = tl.minimum(work.first + C.tile_rows, work.sequence.query_length)
+        for first in tl.range(work.first, end, CHUNK.tile_rows, disable_licm=True):
+            rows = WorkTile(work.batch, work.number, work.head, first, *work[4:])
+            found = preprocess_rows(saved, None, shifts, deltas, rows, shape, CHUNK)
+            flag = tl.maximum(flag, found)
+            if not first_tile_stores(work.sequence, C):
+                sums = query_rows(dq_accum, work, work.head, first, end)
+                store_tile(sums, zero_tile(CHUNK.tile_rows, C.head_dim), C.head_dim)
     store_redo_flag(flag, redo_flags, batch, C)
 
 

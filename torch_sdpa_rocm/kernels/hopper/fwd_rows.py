@@ -20,7 +20,7 @@ from triton.language import range as loop
 from ..arguments import Residual, Rows, Scoring, Shape
 from ..common.gluon_softmax import masked, scale_rows, sums_by_lane
 from ..common.mask import row_is_live
-from ..common.residual import exchanged, is_given, residual_of, residual_rows
+from ..common.residual import is_given, residual_of, residual_rows
 from ..common.schedule import WorkTile, logsumexps_of_tile, query_rows
 from ..common.softmax import (
     Softmax,
@@ -85,7 +85,10 @@ def _finish_rows(
 @gluon.jit
 def _store_residual(steps: gl.tensor, kept: Matrix, C: gl.constexpr) -> None:
     layout: gl.constexpr = residual_layout(C.value_dim)
-    tile = gl.convert_layout(exchanged(steps, 8, C), layout, assert_trivial=True)
+    if C.interleaves_residual:
+        runs = steps.reshape([GROUP_ROWS, C.value_dim // 64, 8, 4, 2]).permute([0, 1, 3, 2, 4])
+        steps = runs.reshape([GROUP_ROWS, C.value_dim])
+    tile = gl.convert_layout(steps, layout, assert_trivial=C.interleaves_residual)
     rows = gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, layout))[:, None]
     columns = gl.arange(0, C.value_dim, gl.SliceLayout(0, layout))[None, :]
     gl.store(kept.data + (rows * C.value_dim + columns), tile, rows < kept.rows)

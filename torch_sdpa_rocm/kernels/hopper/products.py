@@ -22,7 +22,7 @@ def memory_layout(width: int, warps: int, element_bytes: int = 2) -> Any:
 
 @gluon.constexpr_function
 def residual_layout(width: int) -> Any:
-    """Of a product of four warps, once `exchanged` has put each lane's columns together."""
+    """Of a product of four warps, once each lane's columns lie as `stored_at` has them."""
     registers = [[0, 1], [0, 2], [0, 4], [0, 8], [8, 0], [0, 64], [0, 128]][
         : width.bit_length() - 2
     ]

@@ -171,7 +171,14 @@ def _common_part(keys: Matrix, C: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _run_passes(
-    lse_delta: LseDelta, tile: QueryTile, keys: Stream, values: Stream, common: tl.tensor, saved: Saved, work: WorkTile, C: tl.constexpr
+    lse_delta: LseDelta,
+    tile: QueryTile,
+    keys: Stream,
+    values: Stream,
+    common: tl.tensor,
+    saved: Saved,
+    work: WorkTile,
+    C: tl.constexpr,
 ) -> tuple[LseDelta, tl.tensor]:
     # Rows do not mix, so whatever a row without keys holds stays in it.
     has_keys = lse_delta.shift != float("inf")
