@@ -78,7 +78,7 @@ def explain(
     operator: str = "attention",
     **arguments: Any,
 ) -> Explanation:
-    """Says what an operator would run for these arguments, without compiling or running a kernel.
+    """Says what an operator would run for these arguments, without compiling or running it.
 
     A call that the operator would refuse raises the same error. Dropout needs no seed here.
 
@@ -99,11 +99,16 @@ def explain(
     lacks_seed = arguments.get("dropout_p", 0) > 0 and arguments.get("dropout_seed") is None
     if lacks_seed and query is not None:  # Drawing one would move PyTorch's generator on.
         arguments["dropout_seed"] = query.new_empty(1, dtype=torch.int64)
-    forward = _explanation(ask_selector(operator, query, key, value, **arguments), False)
     inputs = query, key, value, arguments.get("bias")
-    if not torch.is_grad_enabled() or not any(x is not None and x.requires_grad for x in inputs):
-        return forward
-    report = ask_selector(operator, query, key, value, **arguments, backward=True)
+    wanted = [torch.is_grad_enabled() and getattr(x, "requires_grad", False) for x in inputs]
+    ask = functools.partial(ask_selector, operator, query, key, value, **arguments)
+    # `torch.func` runs the operator without gradients, so that forward keeps no residual.
+    is_transformed = torch._C._are_functorch_transforms_active()
+    with torch.no_grad() if is_transformed else contextlib.nullcontext():
+        forward = _explanation(ask(), False)
+        if not any(wanted):
+            return forward
+        report = ask(wanted=wanted)
     return dataclasses.replace(forward, backward=_explanation(report, True))
 
 

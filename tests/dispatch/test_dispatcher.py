@@ -93,7 +93,7 @@ def test_usual_layouts_are_used_in_place(hip, layout, dim):
         "value.data",
         "output.data",
         "logsumexp",
-        "key_lengths.data",
+        "batch.keys.lengths.data",
         "bias.data",
     ]
     pointers = [tensor.data_ptr() for tensor in (*inputs, *results, lengths, bias)]

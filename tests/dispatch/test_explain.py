@@ -243,6 +243,30 @@ def test_backward_is_explained_only_if_a_gradient_is_wanted():
     assert (backward.backend, backward.tier, backward.backward) == ("cpu", "cpu", None)
 
 
+@pytest.mark.parametrize("wants_more", [False, True])
+def test_under_torch_func(hip, wants_more):
+    hip.kernel_source, hip.most_workgroups, expected = hollow_kernel, 0, []
+
+    def loss(*inputs):
+        expected.append(explain(*inputs))
+        return attention(*inputs)[0].sum()
+
+    inputs = [tensor.requires_grad_(wants_more) for tensor in random_inputs(queries=200)]
+    with hip.standing_in(device_of("sm_90")):
+        torch.func.grad(loss, (0, 1, 2))(*inputs)
+    (forward,) = expected
+    assert forward.kernels + forward.backward.kernels == [launch.kernel for launch in hip.launches]
+    assert "needs a residual" in forward.backward.declined["tuned"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_recording_leaves_aiters_files_alone_under_another_backend(monkeypatch, tmp_path):
+    monkeypatch.setenv("AITER_ASM_DIR", str(tmp_path / "missing"))
+    with emulate("gfx942"), use_backend("reference"), record() as recorded:
+        attention(*random_inputs(queries=256, dim=128))
+    assert recorded[0].declined["asm"] == "another backend was forced"
+
+
 def test_dropout_needs_no_seed_and_draws_none():
     inputs = random_inputs()
     state = torch.get_rng_state()

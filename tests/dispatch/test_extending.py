@@ -2,11 +2,15 @@
 
 import hashlib
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from support import aiter
 from support.processes import ROOT, run
+from torch_sdpa_rocm._extension import native
+from torch_sdpa_rocm.kernels.chips import CHIPS, OLDEST_NVIDIA
+from torch_sdpa_rocm.kernels.registry import KINDS
 
 PRELUDE = """
 import torch
@@ -61,6 +65,13 @@ print([spec.name for spec in kernel_batch.specs_for("gfx942", options) if spec.i
     assert run_in(package, "-c", PRELUDE + program) == f"None tuned {name}\n{name}\n"
     options = "selftest", "--emulate", "gfx942", "--only", "fwd_capped"
     assert "1 passed, 0 failed" in run_in(package, "-m", "torch_sdpa_rocm", *options)
+
+
+def test_a_tuned_backward_kernel_must_say_what_writes_its_deltas():
+    kind = KINDS["bwd_hopper"]
+    kind = replace(kind, tuned=replace(kind.tuned, before=()))
+    with pytest.raises(RuntimeError, match="bwd_hopper needs a kind before it"):
+        native.set_tables(CHIPS, OLDEST_NVIDIA, [kind], [])
 
 
 def test_a_family_of_aiters_is_table_rows(package):

@@ -157,7 +157,7 @@ def test_the_command_models_each_kernel_that_multiplies():
         assert kernel["problems"] == []
         multiplies = kernel["matrix_instructions"] and "asm_finish" not in kernel["name"]  # seldom
         assert (kernel["model"] is not None) == bool(multiplies)
-    tuned = kernels[-1]["model"]
+    (tuned,) = (kernel["model"] for kernel in kernels if "pingpong" in kernel["name"])
     assert 0 < tuned["matrix_utilisation"] < 1 and sum(
         tuned["activities"].values()
     ) == pytest.approx(1)

@@ -97,6 +97,20 @@ key_lengths must be on the query's device, cpu, got meta""",
     )
 
 
+@pytest.mark.parametrize(
+    "fault",
+    [{"is_causal": True}, {"window_left": -1}, {"bias": torch.zeros(7)}, {"query_lengths": [1]}],
+    ids=lambda fault: next(iter(fault)),
+)
+def test_a_refusal_keeps_the_count_of_references(call, fault):
+    tensors = call | {name: torch.tensor([1, 2]) for name in ("key_lengths", "key_starts")}
+    fault = {name: torch.tensor(x) if isinstance(x, list) else x for name, x in fault.items()}
+    views = [tensor[:] for tensor in tensors.values()]  # They hold it, should a count fall.
+    before = [tensor._use_count() for tensor in tensors.values()]
+    messages(attention.default, tensors, [fault])
+    assert [view._base._use_count() for view in views] == before
+
+
 def test_options(call):
     changes = [
         {"is_causal": True},

@@ -18,7 +18,7 @@ from ..testing._trial_calls import Size, trial_arguments
 # With these few, the calls below split their keys, and the ragged one ranks its sequences.
 COMPUTE_UNITS = 8
 LONG, DECODING = Size(1, 1024, 1024, 2), (Size(1, 1, 1024, 2), Size(1, 16, 1024, 4))
-WANTED = (("query", "key", "value", "bias"), ("key",), ("value",))
+WANTED = ((True, True, True), (False, True, False), (False, False, True))  # dQ, dK, dV
 
 
 def _variants(options: argparse.Namespace) -> Iterator[KernelSpec]:
@@ -46,10 +46,10 @@ def _for_variant(spec: KernelSpec, with_backward: bool) -> Iterator[KernelSpec]:
         yield from specs_of_every_choice(operator, **arguments)
     for wanted in WANTED * (with_backward and spec.pages == "none"):
         operator, arguments = trial_arguments(spec, LONG, torch.empty)
-        for name in wanted:
-            if name in arguments and arguments[name].is_floating_point():
-                arguments[name].requires_grad_()
-        yield from specs_of_every_choice(operator, **arguments, backward=True)
+        for name, is_wanted in zip(("query", "key", "value"), wanted, strict=True):
+            arguments[name].requires_grad_(is_wanted)
+        of_bias = all(wanted) and spec.bias_dtype not in ("none", "bool")
+        yield from specs_of_every_choice(operator, **arguments, wanted=[*wanted, of_bias])
 
 
 def _small_kernels(architecture: str) -> Iterator[KernelSpec]:

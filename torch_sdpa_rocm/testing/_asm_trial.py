@@ -52,11 +52,8 @@ def _running_the_file(case: Case) -> Iterator[None]:
 def _checked_arguments(case: Case, kernel: AsmKernel) -> dict[str, Any]:
     """Whatever is wrong with Triton shows here, before the file runs."""
     arguments = arguments_of(case, kernel)
-    names = "query", "key", "value"
-    inputs = {name: arguments[name].detach().requires_grad_() for name in names}
-    _, tier, kernels, _, reasons, *_ = ask_selector(
-        "attention", **(arguments | inputs), backward=kernel.is_backward
-    )
+    wanted = [True, True, True, False] if kernel.is_backward else None
+    _, tier, kernels, _, reasons, *_ = ask_selector("attention", **arguments, wanted=wanted)
     # Backward falls back without an error, and the file must not pass on another's results.
     if tier != "asm":
         raise RuntimeError(f"the dispatcher chose {tier} kernels over the file: {reasons[0]}")

@@ -45,9 +45,7 @@ void backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   Backward backward = checked_backward(
       problem, {given(2, true), given(3, false), given(call.arguments.size() - 1, false)},
       {given(0, true), given(1, false)});
-  const auto wanted = call.arguments[4].to<std::array<bool, 4>>();
-  const Pass pass = backward_pass({wanted[0], wanted[1], wanted[2], wanted[3]},
-                                  backward.saved.residual.defined());
+  const Pass pass = backward_pass(call.arguments[4], backward.saved.residual.defined());
   if (!pass.has_residual) backward.saved.residual.reset();
   const at::Tensor bias = call.tensor("bias");
   const Gradients gradients =

@@ -50,10 +50,14 @@ std::optional<Backend> forced_backend() {
   return parse_backend(name, "SDPA_ROCM_BACKEND");
 }
 
-Pass backward_pass(Wanted wanted, bool has_residual) {
+Pass backward_pass(const c10::IValue& wanted, bool has_residual) {
+  const auto [query, key, value, bias] = wanted.to<std::array<bool, 4>>();
   const auto forced = forced_backend();
   // AITER's forward keeps no residual.
-  return {forced, has_residual && forced != Backend::Asm, /*is_backward=*/true, wanted,
+  return {forced,
+          has_residual && forced != Backend::Asm,
+          /*is_backward=*/true,
+          {query, key, value, bias},
           at::globalContext().deterministicAlgorithms()};
 }
 

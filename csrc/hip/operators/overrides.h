@@ -2,6 +2,7 @@
 // thread, or after they have ended, and still goes by those of its forward.
 #pragma once
 
+#include <ATen/core/ivalue.h>
 #include <c10/util/ScopeExit.h>
 
 #include "runtime/devices.h"
@@ -18,8 +19,8 @@ struct Overrides {
 std::optional<Backend> exchange_forced_backend(std::optional<Backend> backend);
 std::optional<Backend> forced_backend();
 
-// The selector's question for backward, under what is now forced and set.
-Pass backward_pass(Wanted wanted, bool has_residual);
+// The selector's question for backward, under what is now forced and set. `wanted` is four bools.
+Pass backward_pass(const c10::IValue& wanted, bool has_residual);
 
 // Compiled graphs and checkpoints carry no overrides to their backward. So each change of a
 // thread's is logged, with the number that its next autograd node will get.

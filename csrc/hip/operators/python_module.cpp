@@ -54,15 +54,18 @@ Kind to_kind(py::handle record) {
     const auto list = fields_of(tuned);
     kind.tuned = Tuned{list("chips"),  list("dtypes"), list("features"), list("scorings"),
                        list("before"), list("after"),  list("head_dims")};
+    TORCH_CHECK(!kind.is_backward || !kind.tuned->before.empty(), "sdpa_rocm: ", kind.name,
+                " needs a kind before it that writes the deltas and the redo flags");
   }
   return kind;
 }
 
 AsmKernel to_asm_kernel(py::handle record) {
   const auto field = fields_of(record);
-  return {{field("architecture"), field("is_mi308"), field("is_backward"), field("dtype"),
-           field("head_dim"), field("value_dim"), field("is_causal"), field("is_top_left"),
-           field("is_grouped")},
+  const AsmKind kind{field("architecture"), field("is_mi308"),    field("is_backward"),
+                     field("dtype"),        field("head_dim"),    field("value_dim"),
+                     field("is_causal"),    field("is_top_left"), field("is_grouped")};
+  return {kind,
           field("tile_rows"),
           field("threads"),
           named<AsmArguments>(field("arguments"), {"gfx9_forward", "gfx1250_forward", "backward"}),

@@ -50,17 +50,15 @@ Report report_of(const Call& call, const Problem& problem, const Pass& pass, con
           {problem.sequences(), problem.queries.longest, problem.keys.longest}};
 }
 
-// Its last two arguments are `backward` and `every_choice`. The latter is for a bundle: the
-// kernels are then those that any installation could run.
+// Its last two arguments are `wanted`, to ask about backward, and `every_choice`. The latter is for
+// a bundle: the kernels are then those that any installation could run.
 void explain(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const Call call(op.schema(), *stack);
   if (call.op() == &kPaged) call.check_no_gradients(kPaged.name);
   const Problem problem = validate(call);
-  const Wanted wanted{wants_gradient(call.input(0)), wants_gradient(call.input(1)),
-                      wants_gradient(call.input(2)), wants_gradient(call.tensor("bias"))};
-  const Pass pass = call.arguments.end()[-2].toBool()
-                        ? backward_pass(wanted, wants_residual(call))
-                        : Pass{forced_backend(), wants_residual(call)};
+  const c10::IValue& wanted = call.arguments.end()[-2];
+  const Pass pass = wanted.isNone() ? Pass{forced_backend(), wants_residual(call)}
+                                    : backward_pass(wanted, wants_residual(call));
   Report report;
   if (call.arguments.back().toBool()) {
     for (const Choice& choice : every_choice(problem, pass))

@@ -45,7 +45,7 @@ TORCH_LIBRARY(_sdpa_rocm, library) {
            ", Tensor? residual=None", "Tensor, Tensor, Tensor, Tensor");
   }
   for (const Operator* op : kOperators) {  // They return a Report.
-    define(library, *op, "_explain", "", ", *, bool backward=False, bool every_choice=False",
+    define(library, *op, "_explain", "", ", *, bool[]? wanted=None, bool every_choice=False",
            "str, str, str[], str[], str[], str, int[]");
   }
   // For the kernels that are written in Python. It takes the tensor as it is, under any transform.

@@ -165,13 +165,16 @@ Problem validate_with_keys(const Call& call, const Inputs& inputs, int64_t keys)
     if (tensor.defined()) check_per_batch(name.text, tensor, limit, query, gpu);
     return tensor;
   };
+  // Not nested below: if a later initialiser throws, GCC 12 destroys a nested aggregate twice.
+  Seqlens of_keys{keys, keys, per_batch("key_lengths", keys), per_batch("key_starts", keys)};
+  Seqlens of_queries{queries, queries, per_batch("query_lengths", queries)};
   return Problem{
       .gpu = gpu,
       .query = query,
       .key = key,
       .value = value,
-      .keys = {keys, keys, per_batch("key_lengths", keys), per_batch("key_starts", keys)},
-      .queries = {queries, queries, per_batch("query_lengths", queries)},
+      .keys = std::move(of_keys),
+      .queries = std::move(of_queries),
       .diagonal_offsets = per_batch("diagonal_offsets", std::nullopt),
       .bias = checked_bias(call.tensor("bias"), query, keys),
       .batch = query.size(0),

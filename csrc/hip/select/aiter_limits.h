@@ -43,6 +43,7 @@ inline Layout dense_layout(const Problem& problem, const at::Tensor& like, int64
 inline void add_glue(Choice& choice, const Problem& problem, std::string_view kind) {
   choice.add(problem, kind);
   choice.kernels.back().packed = false;
+  choice.kernels.back().scoring = "folded";
 }
 
 // The plain, dense kernel of the family that would serve the problem.

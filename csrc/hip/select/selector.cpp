@@ -109,7 +109,13 @@ std::vector<std::pair<std::string, Refusal>> declined(const Problem& problem, co
     } else if (name_of(backend) != (chosen == Tier::Tuned ? "generated" : name_of(chosen))) {
       auto reason = refusal(backend, problem);
       if (!reason && backend == Backend::Asm) {
-        const Outcome outcome = choose_aiter(problem, pass, inventory);
+        // Looking at a file may warn, or start its trial. Forcing another backend avoids that.
+        const auto unread = [](const AsmKernel& kernel) {
+          return std::make_shared<const AsmFile>(AsmFile{kernel});
+        };
+        const bool is_avoided = pass.forced.value_or(Backend::Asm) != Backend::Asm;
+        const Outcome outcome = choose_aiter(
+            problem, pass, is_avoided ? Inventory{inventory.why_missing, unread} : inventory);
         if (const auto* refused = std::get_if<Refusal>(&outcome)) reason = *refused;
       }
       const char* otherwise = backend == Backend::Reference ? "it runs only when forced"
