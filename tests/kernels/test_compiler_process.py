@@ -195,7 +195,7 @@ child.join(300)
 print(child.exitcode, flush=True)
 os.remove({str(stalled)!r})
 thread.join()
-print(compiler_process._child.process.pid == first, "torch_sdpa_rocm.kernels" in sys.modules)
+print(compiler_process._child.process.pid == first, "torch_sdpa_rocm.kernels.common" in sys.modules)
 """
     (tmp_path / "program.py").write_text(IMPORTS + program)
     stdout, stderr = start("-W", "ignore:This process", tmp_path / "program.py").communicate()

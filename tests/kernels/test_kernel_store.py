@@ -68,22 +68,19 @@ def test_digest_follows_the_sources(monkeypatch, tmp_path, file):
 def test_a_truncated_entry_is_rebuilt(builds, monkeypatch, tmp_path, kept):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
     first = find_kernel("gfx942", SPEC)
-    (entry,), (tritons_copy,) = tmp_path.rglob("*.kernel"), tmp_path.rglob("*.hsaco")
-    for path in (entry, tritons_copy):
-        path.write_bytes(path.read_bytes()[:kept])
+    assert not (tmp_path / "triton").exists()
+    (entry,) = tmp_path.rglob("*.kernel")
+    entry.write_bytes(entry.read_bytes()[:kept])
     with pytest.warns(UserWarning, match="is damaged"):
         assert find_kernel("gfx942", SPEC) == first
     assert read_kernel(entry) == first
 
 
-@pytest.mark.parametrize(
-    ("name", "value"), [("TRITON_CACHE_DIR", "/dev/null/x"), ("TRITON_INTERPRET", 1)]
-)
-def test_a_triton_setting_that_stops_the_build_is_named(tmp_path, name, value):
+def test_a_triton_setting_that_stops_the_build_is_named(tmp_path):
     # fp32 has no tuned kernel, whose failure one worker might report before another's stops them.
     options = "--arch", "gfx942", "--dtype", "fp32", "--output", tmp_path
-    result = run_command("precompile", *options, **{name: value})
-    assert result.returncode == 1 and name in result.stderr.splitlines()[-1]
+    result = run_command("precompile", *options, TRITON_INTERPRET=1)
+    assert result.returncode == 1 and "TRITON_INTERPRET" in result.stderr.splitlines()[-1]
 
 
 def test_an_unwritable_cache_only_warns(builds, tmp_path):
@@ -175,7 +172,14 @@ def test_the_version_read_from_tritons_files_is_the_one_that_compiles():
 
 
 def test_an_old_triton_is_refused_by_name(builds, monkeypatch, tmp_path):
-    plant(monkeypatch, tmp_path, "import triton; triton.__version__ = '3.6.0+rocm'")
+    program = """
+    import pathlib, triton
+    read, triton.__version__ = pathlib.Path.read_text, "3.6.0+rocm"
+    pathlib.Path.read_text = lambda path, **options: (
+        "__version__ = '3.6.0'" if str(path) == triton.__file__ else read(path, **options)
+    )
+    """
+    plant(monkeypatch, tmp_path, program)
     with pytest.raises(RuntimeError, match=r"gfx1250 need Triton 3.7 or later, found 3.6.0\+rocm"):
         find_kernel("gfx1250", SPEC)
 

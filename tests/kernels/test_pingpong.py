@@ -16,7 +16,7 @@ from support.packing import check_packed
 from support.tuning import NEVER, tuned_from
 from torch_sdpa_rocm import attention, explain
 from torch_sdpa_rocm._extension import native
-from torch_sdpa_rocm.generator import compiler, installed_triton, store
+from torch_sdpa_rocm.generator import compiler, installed_triton, store, triton_compat
 from torch_sdpa_rocm.generator.amd_passes import llvm_hints
 from torch_sdpa_rocm.generator.spec import KernelSpec
 from torch_sdpa_rocm.generator.tile_table import choose_tiles
@@ -111,7 +111,6 @@ def test_which_calls_it_serves(sizes, options, kernel):
 def nothing_built(monkeypatch, tmp_path):
     monkeypatch.setenv("SDPA_ROCM_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("SDPA_ROCM_BUNDLE_DIR", raising=False)
-    monkeypatch.setattr(store, "_failed", set())
     native.clear_plans()
     yield
     native.clear_plans()
@@ -156,16 +155,21 @@ def test_it_refuses_tiles_that_it_is_not_written_for(change):
         compiler.run_triton(TUNED, target, replace(choose_tiles(TUNED, target), **change))
 
 
-def test_its_hints_leave_other_threads_alone():
+def test_its_hints_leave_other_threads_alone(monkeypatch):
+    monkeypatch.setenv("TRITON_ALWAYS_COMPILE", "1")
+
     @triton.jit
     def bystander(pointer):
         tl.store(pointer, 1.0)
 
-    source = compiler._UncachedSource(bystander, {"pointer": "*fp32"})
+    source = triton.compiler.ASTSource(bystander, {"pointer": "*fp32"})
     build = partial(
         triton.compile, source, GPUTarget("hip", "gfx942", 64), {"enable_fp_fusion": True}
     )
-    with llvm_hints.applied(), ThreadPoolExecutor() as pool:
+    hints = triton_compat.rewriting_llvm_ir(
+        partial(llvm_hints.with_hints, chip=find_chip("gfx942"))
+    )
+    with hints, ThreadPoolExecutor() as pool:
         assert pool.submit(build).result().asm["hsaco"]
         with pytest.raises(triton.TritonError):
             build()

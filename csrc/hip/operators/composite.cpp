@@ -132,11 +132,7 @@ at::Tensor scaled_dot_product_attention(const at::Tensor& query, const at::Tenso
   if (leading.size() >= 2 && heads_of(key) == heads_of(value)) key_leading.back() = heads_of(key);
   const c10::SymInt key_heads = key_leading.empty() ? 1 : key_leading.back();
 
-  torch::jit::Stack stack;
-  stack.reserve(attention.schema().arguments().size());
-  for (const c10::Argument& parameter : attention.schema().arguments()) {
-    stack.push_back(parameter.default_value().value_or(c10::IValue()));
-  }
+  torch::jit::Stack stack(attention.schema().arguments().size());  // None, unless set below
   Call call(attention.schema(), stack);
   if (is_lower_right && (is_given(key_lengths) || is_given(query_lengths))) {
     call.set(
@@ -144,7 +140,8 @@ at::Tensor scaled_dot_product_attention(const at::Tensor& query, const at::Tenso
         at::full_symint({leading.empty() ? 1 : leading[0]}, key.sym_size(-2) - query.sym_size(-2),
                         query.options().dtype(at::kLong)));
   } else {
-    call.set("alignment", is_lower_right ? "bottom_right" : "top_left");
+    static const c10::IValue alignment(is_lower_right ? "bottom_right" : "top_left");
+    call.set("alignment", alignment);
   }
   if (dropout_p > 0) {
     call.set("dropout_seed", at::randint(INT64_MAX, {1}, query.options().dtype(at::kLong)));

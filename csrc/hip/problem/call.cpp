@@ -7,22 +7,12 @@ namespace sdpa_rocm {
 
 Call::Call(const c10::FunctionSchema& schema, std::vector<c10::IValue>& stack)
     : parameters(schema.arguments()), arguments(std::span(stack).last(parameters.size())) {
-  const std::string_view name =
-      std::string_view(schema.name()).substr(schema.name().rfind(':') + 1);
-  op_ = std::ranges::find_if(kOperators, [&](auto* op) { return name.starts_with(op->name); }) -
-        kOperators.begin();
-  own_ =
-      &arguments[std::ranges::find(parameters, "query", &c10::Argument::name) - parameters.begin()];
-}
-
-const c10::IValue& Call::operator[](Name name) const {
-  static const c10::IValue none;
-  return name.places[op_] < 0 ? none : own_[name.places[op_]];
-}
-
-const at::Tensor& Call::as_tensor(const c10::IValue& value) {
-  static const at::Tensor undefined;
-  return value.isTensor() ? value.toTensor() : undefined;
+  const std::string_view name = std::string_view(schema.name()).substr(schema.name().find(':') + 2);
+  while (!name.starts_with(kOperators[op_]->name)) ++op_;
+  own_ = arguments.data();
+  for (auto parameter = parameters.begin(); parameter->name() != std::string_view("query");
+       ++parameter)
+    ++own_;
 }
 
 void Call::check_memory() const {

@@ -35,7 +35,9 @@ class Call {
   const Operator* op() const { return kOperators[op_]; }
   const at::Tensor& input(int index) const { return as_tensor(own_[index]); }  // Q, K or V
   // These give None, or an undefined tensor, for a parameter that this operator lacks.
-  const c10::IValue& operator[](Name name) const;
+  const c10::IValue& operator[](Name name) const {
+    return name.places[op_] < 0 ? kNone : own_[name.places[op_]];
+  }
   const at::Tensor& tensor(Name name) const { return as_tensor((*this)[name]); }
   template <typename T>
   std::optional<T> get(Name name) const {
@@ -48,14 +50,19 @@ class Call {
   // Throws if an argument wants a gradient. `name` is the operator's, for the message.
   void check_no_gradients(std::string_view name) const;
 
-  static const at::Tensor& as_tensor(const c10::IValue& value);
+  static const at::Tensor& as_tensor(const c10::IValue& value) {
+    return value.isTensor() ? value.toTensor() : kUndefined;
+  }
 
   // The whole schema's: backward has five before the public operator's, and others have more after.
   const std::span<const c10::Argument> parameters;
   const std::span<c10::IValue> arguments;
 
  private:
-  size_t op_;
+  static inline const c10::IValue kNone;
+  static inline const at::Tensor kUndefined;
+
+  size_t op_ = 0;
   c10::IValue* own_;
 };
 

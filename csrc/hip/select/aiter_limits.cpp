@@ -28,7 +28,8 @@ AsmKind family_of(const Problem& problem, bool is_backward) {
 }
 
 std::optional<Refusal> feature_refusal(const Problem& problem, const AsmKernel& family) {
-  if (!problem.features.empty()) return c10::str("AITER's kernels take no ", problem.features[0]);
+  if (!problem.features.empty())
+    return "AITER's kernels take no " + std::string(problem.features[0]);
   if (hides_keys_on_the_left(problem)) return "AITER's kernels take no window_left";
   if (problem.scale < kSmallestScale || problem.scale > kLargestScale) {
     return c10::str("AITER's kernels need a scale from ", kSmallestScale, " to ", kLargestScale,
@@ -75,7 +76,7 @@ std::optional<Refusal> input_refusal(const Problem& problem) {
 
 std::optional<Refusal> speed_refusal(const Problem& problem, int64_t elements_per_launch) {
   if (problem.queries.longest <= kLongestShortSequence) {
-    return c10::str("it is not expected to be faster for Sq up to ", kLongestShortSequence);
+    return "it is not expected to be faster for Sq up to " + std::to_string(kLongestShortSequence);
   }
   if (elements_per_launch < problem.batch &&
       elements_per_launch * problem.heads * problem.queries.size < kRowsThatFillAChip) {
