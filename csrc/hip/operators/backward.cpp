@@ -11,9 +11,9 @@
 namespace sdpa_rocm {
 namespace {
 
-void run(const Problem& problem, const Choice& choice, const Backward& backward,
+void run(const Problem& problem, const Pass& pass, const Choice& choice, const Backward& backward,
          const Gradients& gradients) {
-  if (!problem.has_rows() || problem.keys.size == 0) {
+  if (is_empty(problem, pass)) {
     for (const at::Tensor& gradient : gradients.all()) {
       if (gradient.defined()) gradient.zero_();
     }
@@ -52,7 +52,7 @@ void backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       allocate_gradients(problem, pass.wanted, bias.defined() ? bias.sizes() : at::IntArrayRef());
   const Choice choice = choose(problem, pass, kLoading);
   log_declined_asm(problem, pass, choice);
-  run(problem, choice, backward, gradients);
+  run(problem, pass, choice, backward, gradients);
   record(call, problem, pass, choice);
 
   torch::jit::drop(*stack, call.arguments.size());

@@ -53,7 +53,7 @@ void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
   auto& [output, logsumexp, residual] = results;
   if (pass.has_residual) residual = at::empty(output.sizes(), output.options().dtype(at::kChar));
-  if (problem.has_rows() && !run(problem, choice, results) && pass.has_residual) {
+  if (!is_empty(problem, pass) && !run(problem, choice, results) && pass.has_residual) {
     residual.fill_(kUnknownResidual);
   }
   record(call, problem, pass, choice);

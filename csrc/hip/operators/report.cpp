@@ -15,8 +15,8 @@ std::atomic<Recorder> current_recorder;
 
 void add_kernels(const Choice& choice, Names& names) {
   for (size_t index = 0; index < choice.kernels.size(); ++index) {
-    for (const auto& file : choice.aiter.files) {
-      if (index == choice.main) names.push_back(file->kernel.name());
+    if (index == choice.main) {
+      for (const auto& file : choice.aiter.files) names.push_back(file->kernel.name());
     }
     names.push_back(choice.kernels[index].json());
   }

@@ -23,6 +23,11 @@ struct Pass {
   bool is_deterministic = false;
 };
 
+// Then no backend runs.
+inline bool is_empty(const Problem& problem, const Pass& pass) {
+  return !problem.has_rows() || (pass.is_backward && problem.keys.size == 0);
+}
+
 using Refusal = std::string;
 
 // Which kernels can be had. The selector asks only about one that it would otherwise choose.

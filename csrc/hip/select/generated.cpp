@@ -92,7 +92,7 @@ Choice choose_tuned(const Kind& kind, const Problem& problem) {
   }
   for (const std::string& name : kind.tuned->before) choice.add(problem, name);
   choice.mark_main();
-  choice.add(problem, kind.name);
+  choice.kernels.push_back(kernel_spec(problem, kind));
   for (const std::string& name : kind.tuned->after) choice.add(problem, name);
   if (kind.is_backward) choice.add_redo(problem);
   return choice;
@@ -112,10 +112,6 @@ Choice choose_portable(const Problem& problem, const Pass& pass) {
   if (key || value) choice.add(problem, !key ? "bwd_dv" : value ? "bwd_dkdv" : "bwd_dk");
   if (bias) choice.add(problem, "bwd_dbias");
   return choice;
-}
-
-bool is_empty(const Problem& problem, const Pass& pass) {
-  return !problem.has_rows() || (pass.is_backward && problem.keys.size == 0);
 }
 
 }  // namespace
