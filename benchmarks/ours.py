@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import torch_sdpa_rocm
 
@@ -32,6 +31,7 @@ def ours(inputs: Inputs) -> Runner:
         "window_left": shape.window_left,
         "softcap": shape.softcap,
         "dropout_p": shape.dropout,
+        "sinks": inputs.sinks,
     }
     if shape.given_as == "packed":
         return on_packed(partial(torch_sdpa_rocm.varlen_attention, **options), inputs)
@@ -40,11 +40,4 @@ def ours(inputs: Inputs) -> Runner:
         options |= {"bias": visible_keys(inputs), "is_causal": False}
     elif shape.padded:
         options |= {"key_lengths": inputs.key_lengths, "query_lengths": inputs.query_lengths}
-
-    def run() -> Tensor:
-        results = torch_sdpa_rocm.attention(*inputs.tensors, **options)
-        if inputs.sinks is not None:
-            results = torch_sdpa_rocm.apply_sinks(*results, inputs.sinks)
-        return results[0]
-
-    return Runner(run)
+    return Runner(lambda: torch_sdpa_rocm.attention(*inputs.tensors, **options)[0])

@@ -99,7 +99,7 @@ def explain(
     lacks_seed = arguments.get("dropout_p", 0) > 0 and arguments.get("dropout_seed") is None
     if lacks_seed and query is not None:  # Drawing one would move PyTorch's generator on.
         arguments["dropout_seed"] = query.new_empty(1, dtype=torch.int64)
-    inputs = query, key, value, arguments.get("bias")
+    inputs = query, key, value, arguments.get("bias"), arguments.get("sinks")
     wanted = [torch.is_grad_enabled() and getattr(x, "requires_grad", False) for x in inputs]
     ask = functools.partial(ask_selector, operator, query, key, value, **arguments)
     # `torch.func` runs the operator without gradients, so that forward keeps no residual.

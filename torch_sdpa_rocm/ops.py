@@ -53,7 +53,7 @@ def without_causal_bias(query: Tensor, key: Tensor, options: dict[str, Any]) -> 
         return any(options.get(name) is not None for name in names)
 
     if options.get("is_causal") or any_given(
-        "alignment", "diagonal_offsets", "window_left", "window_right"
+        "alignment", "diagonal_offsets", "window_left", "window_right", "alibi_slopes"
     ):
         # The call's own diagonal may be another, so this one is spelled out.
         kept = query.new_ones((query.shape[-2], key.shape[-2]), dtype=torch.bool)
@@ -92,6 +92,8 @@ def attention(
     softcap: float | None = None,
     dropout_p: float = 0.0,
     dropout_seed: Tensor | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attention over a padded batch, described by lengths. The padding is never read.
 
@@ -114,10 +116,12 @@ def attention(
         softcap: Turns each scaled score x into `softcap * tanh(x / softcap)`, before the bias.
         dropout_p: The chance that a weight is dropped, below 1. The others are scaled up.
         dropout_seed: One int64 on the query's device that decides the mask. Drawn if absent.
+        sinks: `[Hq]`, float32 or the query's dtype. One more logit in each row's denominator.
+        alibi_slopes: float32, `[Hq]` or `[B, Hq]`. Adds `-slope * abs(i + d - j)` after the bias.
 
     Returns:
         The output `[B, Hq, Sq, Dv]` and the float32 logsumexp `[B, Hq, Sq]`. A row that is padded
-        or sees no key has output 0 and logsumexp -inf.
+        or sees no key has output 0 and logsumexp -inf, except that a live row counts its sink.
     """
     if dropout_p > 0 and dropout_seed is None:
         dropout_seed = _draw_seed(query)
@@ -136,6 +140,8 @@ def attention(
             "softcap": softcap,
             "dropout_p": dropout_p,
             "dropout_seed": dropout_seed,
+            "sinks": sinks,
+            "alibi_slopes": alibi_slopes,
         }
         return _attention(query, key, value, **without_causal_bias(query, key, options))
     return _attention(
@@ -155,6 +161,8 @@ def attention(
         softcap,
         dropout_p,
         dropout_seed,
+        sinks,
+        alibi_slopes,
     )
 
 
@@ -170,6 +178,8 @@ def paged_attention(
     window_left: int | None = None,
     scale: float | None = None,
     softcap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Causal `attention` over a paged cache, for inference. The alignment is bottom-right.
 
@@ -200,6 +210,8 @@ def paged_attention(
         window_left,
         scale,
         softcap,
+        sinks,
+        alibi_slopes,
     )
 
 
@@ -218,6 +230,8 @@ def varlen_attention(
     softcap: float | None = None,
     dropout_p: float = 0.0,
     dropout_seed: Tensor | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`attention` over sequences that lie end to end. The alignment is bottom-right.
 
@@ -251,6 +265,8 @@ def varlen_attention(
         softcap,
         dropout_p,
         dropout_seed,
+        sinks,
+        alibi_slopes,
     )
 
 

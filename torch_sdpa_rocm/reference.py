@@ -17,23 +17,22 @@ def _clamp(value: int, lowest: int, highest: int) -> int:
     return min(max(value, lowest), highest)
 
 
-def _philox(low: Any, high: Any, key: Any) -> tuple[Any, Any]:
-    """Philox2x32-10, on 32-bit words in uint64 arrays."""
-    for _ in range(10):
-        upper, lower = np.divmod(low * np.uint64(0xD256D193), np.uint64(2**32))
-        low, high = upper ^ key ^ high, lower
-        key = (key + np.uint64(0x9E3779B9)) % np.uint64(2**32)
-    return low, high
+def _mix(word: Any) -> Any:
+    """MurmurHash3's finaliser, on the low 32 bits of Python's integers or of a uint64 array."""
+    word = word % 2**32
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        word = (word ^ word >> shift) * factor % 2**32
+    return word ^ word >> 16
 
 
 def _kept(seed: int, p: float, b: int, heads: int, rows: int, keys: range) -> Tensor:
     h, i, j = (axis.astype(np.uint64) for axis in np.ix_(range(heads), range(rows), keys))
-    key, salt = h, np.uint64(b)
-    for word in (seed % 2**32, seed // 2**32 % 2**32):
-        key, salt = _philox(key, salt, np.uint64(word))
-    words = _philox(j - j % 2, (i - i % 2) ^ salt, key)
-    upper, lower = np.divmod(np.where(i % 2 == 0, *words), np.uint64(2**16))
-    number = np.where(j % 2 == 0, upper * 2**16 + lower, lower * 2**16 + upper)
+    step, high = 0x9E3779B9, seed >> 32
+    row_key = _mix(seed + _mix(high + (b + 1) * step))
+    down = _mix(row_key + h * step + i // 16) | 1
+    across = _mix(_mix(high + row_key) + j // 16) | 1
+    factor = _mix(0x194000 + i % 16 * 16 + j % 16) // 2**16 | 0x8001
+    number = (down * across % 2**32 // 256) * factor % 2**24 * 256
     return torch.from_numpy(number >= int(p * 2**32))
 
 
@@ -63,6 +62,8 @@ def dense_attention_reference(
     dropout_p: float = 0.0,
     dropout_seed: Tensor | None = None,
     invert_scale: bool = False,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`attention` computed densely in float64, one batch element at a time.
 
@@ -78,8 +79,8 @@ def dense_attention_reference(
     if alignment is not None and diagonal_offsets is not None:
         raise ValueError("give alignment or diagonal_offsets, not both")
     is_banded = is_causal or window_left is not None or window_right is not None
-    if is_banded and queries != keys and alignment is None and diagonal_offsets is None:
-        raise ValueError("a causal or windowed call with Sq != Sk needs an alignment")
+    if (is_banded or alibi_slopes is not None) and queries != keys and alignment is None and diagonal_offsets is None:
+        raise ValueError("a causal or windowed call with Sq != Sk needs an alignment, as does ALiBi")
     if any(kind.__name__ == "CausalBias" for kind in type(bias).__mro__):
         bias = _values_of(bias, queries, keys, query.device)
     if scale is None:
@@ -101,6 +102,10 @@ def dense_attention_reference(
     )
     for b, (rows, start, end, diagonal) in enumerate(sequences):
         rows, start, end = _clamp(rows, 0, queries), _clamp(start, 0, keys), _clamp(end, 0, keys)
+        if sinks is not None:
+            is_absent = sinks.isneginf()[:, None]
+            logits = sinks.double()[:, None].masked_fill(is_absent, -torch.inf).expand(heads, rows)
+            logsumexp[b, :, :rows] = logits
         if rows == 0 or start >= end:
             continue
         if alignment == "bottom_right":
@@ -117,6 +122,11 @@ def dense_attention_reference(
             else:
                 scores = scores + block.double()
 
+        if alibi_slopes is not None:
+            i, j = (torch.arange(n, device=query.device).double() for n in (rows, end - start))
+            distances = (i[:, None] + float(diagonal - start) - j).abs()
+            scores = scores - alibi_slopes.expand(batch, heads)[b, :, None, None] * distances
+
         # Python's integers do not overflow, and a diagonal outside the matrix is like its corner.
         main = diagonal - start
         if is_causal:
@@ -129,11 +139,14 @@ def dense_attention_reference(
 
         is_empty = scores.isneginf().all(-1, keepdim=True)
         scores = scores.masked_fill(is_empty, 0)
-        weights = scores.softmax(-1)
+        if sinks is not None:
+            scores = torch.cat([scores, logits[..., None]], -1)
+        weights = scores.softmax(-1)[..., : end - start]
         if dropout_p > 0 and dropout_seed is not None:
             kept = _kept(int(dropout_seed), dropout_p, b, heads, rows, range(start, end))
             weights = weights * kept.to(weights.device) / (1 - dropout_p)
         weighted = weights @ value[b, key_head, start:end].double()
         output[b, :, :rows] = weighted.masked_fill(is_empty, 0)
-        logsumexp[b, :, :rows] = scores.logsumexp(-1).masked_fill(is_empty[..., 0], -torch.inf)
+        without_keys = -torch.inf if sinks is None else logits
+        logsumexp[b, :, :rows] = torch.where(is_empty[..., 0], without_keys, scores.logsumexp(-1))
     return output, logsumexp

@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from ..generator.spec import DTYPES, FP8_DTYPES, LARGEST_HEAD_DIM, SCORINGS, KernelSpec
+from ..generator.spec import DTYPES, FP8_DTYPES, LARGEST_HEAD_DIM, KernelSpec
 from ..generator.store import NoCompiler
+from ..kernels.registry import SCORINGS
 from .kernel_sets import specs_for
 
 MOST_DEFAULT_JOBS = 8
@@ -57,6 +58,8 @@ def add_kernel_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, text in {
         "--backward": "the backward kernels",
         "--dropout": "the variants with dropout",
+        "--alibi": "the variants with ALiBi",
+        "--sinks": "the kernel for the gradient of sinks",
         "--varlen": "the variants for varlen_attention",
         "--small-pages": "the paged variants for pages of under 16 keys",
     }.items():

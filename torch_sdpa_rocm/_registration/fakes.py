@@ -73,7 +73,7 @@ def _fake_backward(operator: Any, *arguments: Any) -> tuple[Tensor, ...]:
         tensor = named[name]
         return (
             tensor.new_empty(tensor.shape)
-            if name == "bias"
+            if name in ("bias", "sinks")
             else _dense_like(tensor, tensor.shape[-1])
         )
 

@@ -25,7 +25,7 @@ def _flops(operator: Any, *arguments: Any, out_shape: Any = None, **keywords: An
         scores = query[0] * query[1] * query[2] * key[2]
     if "wanted" not in named:
         return int(2 * scores * (query[-1] + value[-1]))
-    of_query, of_key, of_value, of_bias = named["wanted"]
+    of_query, of_key, of_value, of_bias, _ = named["wanted"]
     of_scores = of_query or of_key or of_bias
     return int(
         2 * scores * ((1 + of_query + of_key) * query[-1] + (of_value + of_scores) * value[-1])

@@ -14,8 +14,9 @@ Batched = tuple[tuple[Tensor, ...], tuple[int, ...]]
 
 
 def _can_fold(named: dict[str, Any]) -> bool:
-    """The batch index enters the dropout mask, a bias may lack it, and packed calls have none."""
-    return "bias" in named and named["bias"] is None and named["dropout_seed"] is None
+    """The batch index enters the dropout mask, the others may lack it, and packed calls do."""
+    unfoldable = "dropout_seed", "bias", "sinks", "alibi_slopes"
+    return "bias" in named and all(named[name] is None for name in unfoldable)
 
 
 def _vmap(operator: Any, info: Any, in_dims: Sequence[int | None], *arguments: Any) -> Batched:
@@ -68,6 +69,8 @@ class _Attention(torch.autograd.Function):
         output, logsumexp, *tensors = ctx.saved_tensors
         named = ctx.named | dict(zip(ctx.tensor_names, tensors, strict=True))
         needs = dict(zip(named, ctx.needs_input_grad[1:], strict=True))
+        if needs["alibi_slopes"]:
+            raise RuntimeError("sdpa_rocm: alibi_slopes has no gradient. Give a bias instead.")
         wanted = [needs.get(name, False) for name in DIFFERENTIABLE]
         outer = _exchange_overrides(*ctx.overrides)
         try:
@@ -95,9 +98,10 @@ def _autocast(named: dict[str, Any]) -> dict[str, Any]:
     for name in ("query", "key", "value"):
         if named[name].dtype in (*halves, torch.float32):
             named[name] = named[name].to(torch.get_autocast_dtype(device))
-    bias = named.get("bias")
-    if bias is not None and bias.dtype in halves and bias.dtype != named["query"].dtype:
-        named["bias"] = bias.float()
+    for name in ("bias", "sinks"):
+        given = named.get(name)
+        if given is not None and given.dtype in halves and given.dtype != named["query"].dtype:
+            named[name] = given.float()
     return named
 
 

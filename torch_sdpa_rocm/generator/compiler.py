@@ -11,7 +11,7 @@ from typing import Any, get_type_hints
 import triton
 from triton.compiler import CompiledKernel
 
-from ..kernels.arguments import Arguments, Bias, BiasGradient, Cache, Rows, leaves
+from ..kernels.arguments import Arguments, Bias, BiasCells, BiasGradient, Cache, Rows, leaves
 from ..kernels.chips import Chip
 from ..kernels.constants import Constants
 from ..kernels.registry import KINDS, Tiles, asm_backward_dims, residual_dims
@@ -22,6 +22,7 @@ from .kernel import Kernel, source_digest
 from .spec import ELEMENT_BYTES, FP8_DTYPES, PAGE_RUN, KernelSpec
 
 VECTOR_BYTES = 16
+DROPOUT_BLOCK = 16  # kernels/common/dropout.py
 NVIDIA_REGISTERS_PER_LANE = 512
 
 
@@ -35,11 +36,13 @@ def _row_alignment(dtype: str, width: int) -> int:
     return math.gcd(VECTOR_BYTES, width * ELEMENT_BYTES[dtype])
 
 
-def _key_alignment(spec: KernelSpec) -> int:
+def _key_alignment(spec: KernelSpec, tiles: Tiles) -> int:
+    if spec.bias_layout == "cells":
+        return tiles.keys
+    if spec.dropout:
+        return DROPOUT_BLOCK
     if spec.bias_layout == "aligned" and not KINDS[spec.kind].is_over_keys:
         return VECTOR_BYTES // ELEMENT_BYTES[spec.bias_dtype]
-    if spec.dropout:
-        return 2
     return PAGE_RUN if spec.pages != "none" and not spec.small_pages else 1
 
 
@@ -54,7 +57,7 @@ def _has_residual(spec: KernelSpec, chip: Chip) -> bool:
     """It costs registers, so a portable forward keeps one only where no tuned one would run."""
     dims, kind = (spec.head_dim, spec.value_dim), KINDS[spec.kind]
     if kind.tuned or kind.is_backward:
-        return spec.is_plain and dims in residual_dims(chip.architecture)
+        return (spec.is_plain or spec.is_tuned) and dims in residual_dims(chip.architecture)
     has_tuned = any(
         each.tuned
         and not each.is_backward
@@ -82,27 +85,30 @@ def constants(spec: KernelSpec, chip: Chip, tiles: Tiles) -> Constants:
         fused_exponent=spec.scoring == "folded" and spec.dtype != "fp32",
         has_residual=_has_residual(spec, chip),
         bias_layout=spec.bias_layout,
+        adds_bias=spec.adds_bias,
         dropout=spec.dropout,
+        alibi=spec.alibi,
+        is_over_keys=KINDS[spec.kind].is_over_keys,
         packed=spec.packed,
         paged=spec.pages != "none",
         fp8=spec.pages if spec.pages in FP8_DTYPES else "none",
         paired_values=_pairs_values(spec, chip),
         queries_in_fp16=spec.pages in FP8_DTYPES and spec.dtype == "bf16" and not chip.is_amd,
-        key_alignment=_key_alignment(spec),
+        key_alignment=_key_alignment(spec, tiles),
         tile_rows=tiles.rows,
         tile_keys=tiles.keys,
         stages=tiles.stages,
         loops=tiles.loops,
         descriptors=bool(tiles.descriptors) and rows_are_vectors,
     )
-    return replace(usual, **KINDS[spec.kind].constants)
+    return replace(usual, descriptors=usual.descriptors and not usual.is_wide, **KINDS[spec.kind].constants)
 
 
 def signature(spec: KernelSpec) -> dict[str, Any]:
     """Each parameter's Triton type; a record's is the same record, holding its fields' types."""
     bias_element = "i8" if spec.bias_dtype in ("bool", "none") else spec.bias_dtype
     cache_element = "i8" if spec.pages in FP8_DTYPES else spec.dtype
-    elements = {Bias: bias_element, BiasGradient: bias_element, Cache: cache_element}
+    elements = dict.fromkeys((Bias, BiasCells, BiasGradient), bias_element) | {Cache: cache_element}
 
     def types_in(record: Any) -> Any:
         element = elements.get(record, spec.dtype)
@@ -143,7 +149,7 @@ def alignment_promises(spec: KernelSpec, chip: Chip) -> dict[tuple[int, int], li
         # Older Tritons would sum across AMD's lanes through LDS.
         if name == "partials" and (spec.rows or not chip.is_amd):
             promises[position, 0] = [["tt.divisibility", VECTOR_BYTES]]
-        if name in ("residual", "redo_flags"):
+        if name in ("residual", "redo_flags", "bias_cells"):
             promises[position, 0] = [["tt.divisibility", VECTOR_BYTES]]
         if name not in aligned:
             continue
@@ -179,12 +185,13 @@ def run_triton(spec: KernelSpec, chip: Chip, tiles: Tiles) -> CompiledKernel:
         options |= {"waves_per_eu": tiles.waves_per_simd} | kind.amd_options
     elif tiles.waves_per_simd > 2:  # A lane cannot have over 255 anyway.
         options["maxnreg"] = NVIDIA_REGISTERS_PER_LANE // tiles.waves_per_simd // 8 * 8
-    arguments = signature(spec), {"C": constants(spec, chip, tiles)}, alignment_promises(spec, chip)
+    fixed = constants(spec, chip, tiles)
+    arguments = signature(spec), {"C": fixed}, alignment_promises(spec, chip)
     with contextlib.ExitStack() as stack:
         if kind.llvm_pass:
             module = importlib.import_module(f".amd_passes.{kind.llvm_pass}", __package__)
             stack.enter_context(
-                triton_compat.rewriting_llvm_ir(partial(module.with_hints, chip=chip))
+                triton_compat.rewriting_llvm_ir(partial(module.with_hints, C=fixed))
             )
         return triton_compat.compile_function(source_of(spec), arguments, chip, options)
 

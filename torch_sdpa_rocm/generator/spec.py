@@ -8,9 +8,8 @@ ELEMENT_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "bool": 1, "e4m3fn": 1, "e4m3f
 FP8_DTYPES = ("e4m3fn", "e4m3fnuz")
 PAGE_RUN = 16
 DTYPES = ("bf16", "fp16", "fp32")
-SCORINGS = ("folded", "scaled", "softcap")
 BIAS_LAYOUTS = ("keys", "aligned", "strided")
-LARGEST_HEAD_DIM = 256
+LARGEST_HEAD_DIM = 576
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,7 @@ class KernelSpec:
         "keys": the same for every row.
         "aligned": dense rows that are read in 16-byte vectors.
         "strided": anything else.
+        "cells": packed for a tuned kernel (`kernels/common/bias_cells.py`).
     kind
         The name of a record in `kernels/registry.py`.
     packed
@@ -49,10 +49,15 @@ class KernelSpec:
     pages: str = "none"
     small_pages: bool = False
     rows: int = 0
+    alibi: bool = False
 
     @property
     def key_dtype(self) -> str:
         return self.dtype if self.pages == "none" else self.pages
+
+    @property
+    def adds_bias(self) -> bool:
+        return self.bias_dtype not in ("none", "bool")
 
     @property
     def is_tuned(self) -> bool:
@@ -67,16 +72,14 @@ class KernelSpec:
 
     @property
     def name(self) -> str:
-        if self.head_dim == 0:  # It reads only lengths.
-            return self.kind
-        parts = [self.kind, self.dtype, f"d{self.head_dim}"]
+        parts = [self.kind, self.dtype, f"d{self.head_dim}"] if self.head_dim else [self.kind]
         if self.value_dim != self.head_dim:
             parts.append(f"dv{self.value_dim}")
         if self.scoring != "folded":
             parts.append(self.scoring)
         if self.bias_dtype != "none":
             parts += ["bias", self.bias_dtype, self.bias_layout]
-        parts += ["dropout"] * self.dropout + ["packed"] * self.packed
+        parts += ["alibi"] * self.alibi + ["dropout"] * self.dropout + ["packed"] * self.packed
         if self.pages != "none":
             parts += ["small"] * self.small_pages + ["pages", self.pages]
         if self.rows:

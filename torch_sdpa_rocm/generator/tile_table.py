@@ -15,7 +15,8 @@ TABLES = Path(__file__).with_name("tiles")
 class Row:
     """Covers elements of `bytes` and head dimensions up to `width`.
 
-    Only a row whose `extras` is 1 leaves room for a bias, a soft cap, dropout, fp8 or small pages.
+    A row whose `extras` is 1 leaves room for a bias, a soft cap, ALiBi, dropout, fp8 and small
+    pages, except that a tuned kernel needs 2 for a floating bias.
     For decode, `rows` must match too. `Tiles` explains the other columns.
     """
 
@@ -27,12 +28,12 @@ class Row:
 
     def covers(self, spec: KernelSpec) -> bool:
         needs_extras = spec.bias_dtype != "none" or spec.scoring == "softcap" or spec.dropout
-        needs_extras |= spec.pages in FP8_DTYPES or spec.small_pages
+        needs_extras |= spec.alibi or spec.pages in FP8_DTYPES or spec.small_pages
         return (
             (self.kernel, self.bytes) == (KINDS[spec.kind].tiles, ELEMENT_BYTES[spec.dtype])
             and spec.rows in (0, self.tiles.rows)
             and self.width >= max(spec.head_dim, spec.value_dim)
-            and self.extras >= needs_extras
+            and self.extras >= needs_extras + (spec.is_tuned and spec.adds_bias)
         )
 
 

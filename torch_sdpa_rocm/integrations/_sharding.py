@@ -16,6 +16,7 @@ from .._registration.schemas import BACKWARD_OF, DIFFERENTIABLE, WITH_RESIDUAL, 
 
 BATCH, HEADS = 0, 1
 PER_BATCH = ("key_lengths", "query_lengths", "key_starts", "diagonal_offsets")
+BROADCAST_RANKS = {"bias": 4, "sinks": 2, "alibi_slopes": 2}  # They may lack leading dimensions.
 FORWARD = torch.ops.sdpa_rocm.attention.default
 SEED_STEP = 0x1E3779B97F4A7C15  # odd, so that no two shards meet
 
@@ -43,6 +44,11 @@ def _check_whole(named: dict[str, Any]) -> None:
         sizes = zip(bias.shape[-3::-1] if bias.dim() > 2 else (), (heads, batch), strict=False)
         holds = all(size in (1, whole) for size, whole in sizes)
         require("bias", holds, f"broadcast to {[batch, heads, queries, keys]}")
+    if (sinks := named["sinks"]) is not None:
+        require("sinks", sinks.shape == (heads,), f"have shape [{heads}]")
+    if (slopes := named["alibi_slopes"]) is not None:
+        holds = slopes.shape in ((heads,), (batch, heads))
+        require("alibi_slopes", holds, f"have shape [{heads}] or [{batch}, {heads}]")
     for name, largest in zip(PER_BATCH, (keys, queries, keys, None), strict=True):
         if (tensor := named[name]) is None:
             continue
@@ -80,9 +86,9 @@ def _placements(name: str, tensor: Tensor, split: Split, if_shared: Placement) -
     def along(dim: int | None) -> Placement:
         if dim is None or name == "dropout_seed" or (name in PER_BATCH and dim == HEADS):
             return Replicate()
-        if name != "bias":
+        if name not in BROADCAST_RANKS:
             return Shard(dim)
-        own = dim - 4 + tensor.dim()
+        own = dim - BROADCAST_RANKS[name] + tensor.dim()
         return Shard(own) if own >= 0 and tensor.shape[own] > 1 else if_shared
 
     return [along(dim) for dim in split]

@@ -84,6 +84,33 @@ class Bias(NamedTuple):
     key_stride: Int64
 
 
+class BiasCells(NamedTuple):
+    """The bias as the next tuned kernel reads it. `common/bias_cells.py` gives the layout."""
+
+    data: Elements
+    granules: Bytes
+    batch: Int32  # These four are 1 where the bias is broadcast.
+    heads: Int32
+    runs: Int32
+    steps: Int32
+    shift: Int32  # log2 of a granule's length
+    first_workgroup: Int64  # of this launch of the kernel that packs it
+
+
+class Sinks(NamedTuple):
+    """One for each head, in fp32 or the query's dtype; or null."""
+
+    data: Elements
+    stride: Int64
+    is_fp32: Int32
+
+
+class Alibi(NamedTuple):
+    slopes: Floats
+    batch_stride: Int64
+    head_stride: Int64
+
+
 class PerBatch(NamedTuple):
     """One int32 or int64 per batch element, addressed in 32-bit words."""
 
@@ -227,6 +254,9 @@ class Arguments(NamedTuple):
     batch: Batch
     scoring: Scoring
     bias: Bias
+    bias_cells: BiasCells
+    sinks: Sinks
+    alibi: Alibi
     dropout: Dropout
     output: Rows
     logsumexp: Floats
@@ -237,6 +267,7 @@ class Arguments(NamedTuple):
     grad_key: Rows
     grad_value: Rows
     grad_bias: BiasGradient
+    grad_sinks: Floats
     partials: Partials
     lse_delta: Floats  # `[B, Hq, 3, Sq]`, between the portable backward kernels
     # Around a one-pass backward kernel

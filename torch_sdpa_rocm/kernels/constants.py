@@ -16,7 +16,10 @@ class Constants:
     fused_exponent: bool
     has_residual: bool  # whether it may be given one
     bias_layout: str
+    adds_bias: bool  # whether it is a floating one
     dropout: bool
+    alibi: bool
+    is_over_keys: bool
     packed: bool  # the queries, and the keys too unless they are paged
     paged: bool
     fp8: str
@@ -34,6 +37,7 @@ class Constants:
     writes_dk: bool = True
     writes_dv: bool = True
     corrects_delta: bool = True
+    adds_dq: bool = True  # by atomics, if it is over keys
     is_redo: bool = False  # It follows a one-pass kernel, and seldom has work.
     unshuffles: bool = False
 
@@ -41,6 +45,24 @@ class Constants:
     def interleaves_residual(self) -> bool:
         """Putting wider rows in order would take registers that a tuned forward lacks."""
         return self.chip.interleaves_residual and self.value_dim > 64
+
+    @property
+    def is_wide(self) -> bool:
+        """See common/slices.py."""
+        return max(self.head_dim, self.value_dim) > 256
+
+    @property
+    def head_width(self) -> int:
+        """Of a tuned kernel's tiles of Q and K. No product reaches their spare columns."""
+        return 1 << (max(self.head_dim, 64) - 1).bit_length()
+
+    @property
+    def value_width(self) -> int:
+        return 1 << (max(self.value_dim, 64) - 1).bit_length()
+
+    @property
+    def has_bias(self) -> bool:
+        return self.bias_layout != "none"
 
     @property
     def as_packed(self) -> "Constants":
@@ -54,7 +76,7 @@ class Constants:
     @property
     def in_chunks(self) -> "Constants":
         """With over 32 elements to a lane, too few workgroups would be resident."""
-        return replace(self, tile_rows=32 * self.chip.wave_size * self.waves // self.head_dim)
+        return replace(self, tile_rows=32 * self.chip.wave_size * self.waves // self.head_width)
 
     @property
     def part_rows(self) -> int:

@@ -6,6 +6,9 @@ from typing import Any
 
 from .aiter_families import ASM_KERNELS
 
+FEATURES = ("bias", "softcap", "dropout", "sinks", "alibi")
+SCORINGS = ("folded", "scaled", "softcap")
+
 
 @dataclass(frozen=True)
 class Tiles:
@@ -17,7 +20,7 @@ class Tiles:
     descriptors: int  # 1: the copy engine loads K and V, if their rows are 16-byte aligned
     # 1: a branch masks the edge tiles, and the pipeline of loads fills once. 2: they have a loop
     # of their own. AMD needs 2: with a branch between the products, the weights go through LDS.
-    # For "fwd_pingpong", 2 puts all work on memory in the stage that multiplies, and 1 shares it.
+    # For `amd/fwd_pingpong.py`, it is the way in which a step is divided between the two stages.
     loops: int
 
 
@@ -25,18 +28,24 @@ class Tiles:
 class Tuned:
     """What a Gluon kernel serves, beside any lengths, band and packing, in place of the portable.
 
-    A backward one gives dQ, dK and dV in one pass, from the shifts, deltas and redo flags that the
-    last kind before it writes (`common/one_pass.py`).
+    A backward one gives dQ, dK and dV, from the shifts, deltas and redo flags that the last kind
+    before it writes (`common/one_pass.py`). One with no chips runs only after another.
     """
 
     chips: tuple[str, ...]
     tritons: tuple[tuple[int, int], tuple[int, int]]  # the first and last that it builds on
     head_dims: tuple[tuple[int, int], ...]  # D and Dv
     dtypes: tuple[str, ...] = ("bf16", "fp16")
-    features: tuple[str, ...] = ()  # of "bias", "softcap" and "dropout"
+    features: tuple[str, ...] = ()  # of `FEATURES`
     scorings: tuple[str, ...] = ("folded",)  # as in `KernelSpec`
     before: tuple[str, ...] = ()  # the kinds that run around it
     after: tuple[str, ...] = ()
+    # With fewer, the portable kernels' tiles are full and its own mostly empty.
+    fewest_rows: int = 129
+    fewest_keys: int = 0
+    most_keys: int = 0  # 0 is no limit
+    most_rows_or_visible: int = 0  # Either Sq or the keys that a row sees must be within it.
+    adds_dq: bool = False  # to an fp32 buffer, in no fixed order
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,9 @@ class Kind:
     tuned: Tuned | None = None
     amd_options: dict[str, int] = field(default_factory=dict)  # for Triton
     llvm_pass: str | None = None  # the module in generator/amd_passes that rewrites its IR
+    # Which parts of a call make variants of it: its "rows" (dtype, head sizes, packing, pages),
+    # its "scores" (scale, soft cap, dropout, ALiBi) and its "bias".
+    depends_on: tuple[str, ...] = ("rows", "scores", "bias")
 
     @property
     def is_backward(self) -> bool:
@@ -73,7 +85,14 @@ def _glue_tiles(head_dim: int) -> Tiles:
 
 _DQ, _DKDV = "portable.bwd_dq:bwd_dq", "portable.bwd_dkdv:bwd_dkdv"
 _AMD, _HOPPER = ("gfx942", "gfx950", "gfx1250"), ("sm_90",)
-_TO_128, _TO_256 = ((64, 64), (128, 128)), ((64, 64), (128, 128), (256, 256))
+_ROWS = ("rows",)
+_TO_128 = tuple((dim, dim) for dim in range(32, 129, 8))
+_OVER_128 = (*((dim, dim) for dim in range(136, 257, 8)), (192, 128))
+_ON_AMD = Tuned(_AMD, ((3, 7), (3, 9)), _TO_128, features=FEATURES, scorings=SCORINGS)
+_BWD_ON_AMD = replace(_ON_AMD, before=("bwd_prepare",), fewest_keys=129)
+_ON_HOPPER = Tuned(_HOPPER, ((3, 6), (3, 9)), ((64, 64), (128, 128), (256, 256)), features=("sinks",))
+_FWD, _BWD = "amd.fwd_pingpong:fwd_pingpong", "amd.bwd_one_pass:bwd_one_pass"
+_PACK = "common.bias_packing:pack_bias"
 # One head at a time, since its dQ must stay in cache too. Both kernels that round it count alike.
 _HEAD_BY_HEAD = {"head_groups": 1}
 
@@ -92,36 +111,60 @@ _RECORDS = [
     Kind("bwd_dv", _DKDV, "tiles", "bwd_dkdv", {"writes_dk": False}, is_over_keys=True),
     Kind("bwd_dbias", "portable.bwd_dbias:bwd_dbias", "bias_tiles",
          replace(_MOVING, rows=32, keys=32, warps=2)),
+    Kind("bwd_dsinks", "portable.bwd_dsinks:bwd_dsinks", "heads",
+         replace(_MOVING, rows=1024, keys=4), depends_on=_ROWS),  # rows, and batch elements
     Kind("bwd_redo_dq", _DQ, "strides", "bwd_dq", {"is_redo": True}),
     Kind("bwd_redo_dkdv", _DKDV, "strides", "bwd_dkdv", {"is_redo": True}, is_over_keys=True),
-    Kind("order_by_length", "common.ordering:order_by_length", "ranks", replace(_MOVING, warps=1)),
+    Kind("order_by_length", "common.ordering:order_by_length", "ranks", replace(_MOVING, warps=1),
+         depends_on=()),
+    Kind("pack_bias_by_row", _PACK, "bias_runs", replace(_MOVING, keys=256), depends_on=("bias",)),
+    Kind("pack_bias_by_key", _PACK, "bias_runs", replace(_MOVING, keys=256), depends_on=("bias",),
+         is_over_keys=True),
 
     Kind("decode", "decode.split_kv:decode", "splits", "decode",
          amd_options={"matrix_instr_nonkdim": 16}),  # so that a wave can own 16 rows
     Kind("decode_combine", "decode.split_kv:decode_combine", "output_columns",
          replace(_MOVING, rows=32, keys=64, warps=1)),  # columns, and splits
 
-    Kind("fwd_pingpong", "amd.fwd_pingpong:fwd_pingpong", "tiles", "fwd_pingpong",
-         tuned=Tuned(_AMD, ((3, 7), (3, 9)), _TO_128), llvm_pass="pingpong_hints"),
-    Kind("bwd_one_pass", "amd.bwd_one_pass:bwd_one_pass", "tiles", "bwd_one_pass",
+    Kind("fwd_narrow", _FWD, "tiles", "fwd_narrow", llvm_pass="pingpong_hints",
+         tuned=replace(_ON_AMD, fewest_rows=65, most_rows_or_visible=128)),
+    Kind("fwd_pingpong", _FWD, "tiles", "fwd_pingpong", llvm_pass="pingpong_hints",
+         tuned=replace(_ON_AMD, head_dims=_TO_128 + _OVER_128)),
+    Kind("bwd_few_keys", _BWD, "tiles", "bwd_few_keys", {"adds_dq": False},
          is_over_keys=True, llvm_pass="one_pass_hints",
-         tuned=Tuned(_AMD, ((3, 7), (3, 9)), _TO_128,
-                     before=("bwd_prepare",), after=("bwd_round_dq",))),
-    Kind("bwd_prepare", "amd.dq_accum:bwd_prepare", "tiles", replace(_MOVING, rows=128, warps=2)),
-    Kind("bwd_round_dq", "amd.dq_accum:bwd_round_dq", "tiles", _MOVING),
+         tuned=replace(_BWD_ON_AMD, fewest_rows=65, fewest_keys=33, most_keys=128)),
+    Kind("bwd_narrow", _BWD, "tiles", "bwd_few_keys", is_over_keys=True, llvm_pass="one_pass_hints",
+         tuned=replace(_BWD_ON_AMD, after=("bwd_round_dq",), adds_dq=True,
+                       most_rows_or_visible=128)),
+    Kind("bwd_one_pass", _BWD, "tiles", "bwd_one_pass",
+         is_over_keys=True, llvm_pass="one_pass_hints",
+         tuned=replace(_BWD_ON_AMD, after=("bwd_round_dq",), adds_dq=True)),
+    # Registers hold so few of these keys that dQ's atomics would take longer than a second pass.
+    Kind("bwd_wide_dkdv", _BWD, "tiles", "bwd_wide_dkdv", {"writes_dq": False},
+         is_over_keys=True, llvm_pass="one_pass_hints",
+         tuned=replace(_BWD_ON_AMD, head_dims=_OVER_128, after=("bwd_wide_dq",))),
+    Kind("bwd_wide_dq", _BWD, "tiles", "bwd_wide_dq", {"writes_dq": False, "writes_dv": False},
+         llvm_pass="one_pass_hints", tuned=replace(_ON_AMD, chips=())),
+    Kind("bwd_prepare", "amd.dq_accum:bwd_prepare", "tiles", replace(_MOVING, rows=128, warps=2),
+         depends_on=_ROWS),
+    Kind("bwd_round_dq", "amd.dq_accum:bwd_round_dq", "tiles", _MOVING, depends_on=_ROWS),
 
     Kind("fwd_hopper", "hopper.fwd:fwd_hopper", "queue", "fwd_hopper",
-         tuned=Tuned(_HOPPER, ((3, 6), (3, 9)), _TO_256, before=("open_queue",))),
-    Kind("open_queue", "hopper.open_queue:open_queue", "ranks", replace(_MOVING, warps=1)),
+         tuned=replace(_ON_HOPPER, before=("open_queue",))),
+    Kind("open_queue", "hopper.open_queue:open_queue", "ranks", replace(_MOVING, warps=1),
+         depends_on=()),
     Kind("bwd_hopper", "hopper.bwd:bwd_hopper", "queue", "bwd_hopper", _HEAD_BY_HEAD,
          is_over_keys=True,
-         tuned=Tuned(_HOPPER, ((3, 6), (3, 9)), _TO_256,
-                     before=("bwd_preprocess",), after=("bwd_postprocess",))),
-    Kind("bwd_preprocess", "hopper.dq_accum:bwd_preprocess", "tiles", _preprocess_tiles),
+         tuned=replace(_ON_HOPPER, before=("bwd_preprocess",), after=("bwd_postprocess",),
+                       fewest_keys=129, adds_dq=True)),
+    Kind("bwd_preprocess", "hopper.dq_accum:bwd_preprocess", "tiles", _preprocess_tiles,
+         depends_on=_ROWS),
     Kind("bwd_postprocess", "hopper.dq_accum:bwd_postprocess", "after_queue",
-         replace(_MOVING, waves_per_simd=8), _HEAD_BY_HEAD),  # All its workgroups run at once.
+         replace(_MOVING, waves_per_simd=8), _HEAD_BY_HEAD,  # All its workgroups run at once.
+         depends_on=_ROWS),
 
-    Kind("asm_prepare", "aiter_glue.fwd:asm_prepare", "single", replace(_MOVING, rows=256)),
+    Kind("asm_prepare", "aiter_glue.fwd:asm_prepare", "single", replace(_MOVING, rows=256),
+         depends_on=()),
     Kind("asm_finish", "aiter_glue.fwd:asm_finish", "tiles",
          replace(_MOVING, rows=512, keys=32)),
     Kind("asm_bwd_preprocess", "aiter_glue.bwd:asm_bwd_preprocess", "tiles", _glue_tiles,

@@ -52,24 +52,28 @@ def fill_padding(
         bias.masked_fill_(unused, junk)
 
 
-def _hidden_scores(query: Tensor, key: Tensor, options: Options) -> Tensor:
+def _distances(query: Tensor, key: Tensor, options: Options) -> Tensor:
+    """`j - i - d` in float64, `[B, 1, Sq, Sk]`."""
     batch, queries, keys = query.shape[0], query.shape[2], key.shape[2]
-    rows, columns = padding_of(query, key, options)
-    hidden = rows | columns.mT
     diagonals = _column(options, "diagonal_offsets", 0, batch)
-    distance = (
-        torch.arange(keys, device=key.device) - torch.arange(queries, device=key.device)[:, None]
-    )
-    left = options.get("window_left")
-    right = 0 if options.get("is_causal") else options.get("window_right")
-    for b, diagonal in enumerate(diagonals):
-        if options.get("alignment") == "bottom_right":
-            end = min(max(_column(options, "key_lengths", keys, batch)[b], 0), keys)
-            diagonal = end - int((~rows[b]).sum())
-        if left is not None:
-            hidden[b] |= distance < float(diagonal - left)
-        if right is not None:
-            hidden[b] |= distance > float(diagonal + right)
+    if options.get("alignment") == "bottom_right":
+        ends = _column(options, "key_lengths", keys, batch)
+        rows = _column(options, "query_lengths", queries, batch)
+        diagonals = [
+            min(max(end, 0), keys) - min(max(count, 0), queries)
+            for end, count in zip(ends, rows, strict=True)
+        ]
+    i, j = (torch.arange(size, device=key.device) for size in (queries, keys))
+    return j - i[:, None] - torch.tensor(diagonals, device=key.device).view(batch, 1, 1, 1).double()
+
+
+def _hidden_scores(query: Tensor, key: Tensor, options: Options) -> Tensor:
+    rows, columns = padding_of(query, key, options)
+    hidden, distances = rows | columns.mT, _distances(query, key, options)
+    if (left := options.get("window_left")) is not None:
+        hidden |= distances < -float(left)
+    if (right := 0 if options.get("is_causal") else options.get("window_right")) is not None:
+        hidden |= distances > float(right)
     return hidden
 
 
@@ -93,15 +97,23 @@ def plain_attention(
             hidden = hidden | ~bias
         else:
             scores = (scores + bias).to(query.dtype)
+    if (slopes := options.get("alibi_slopes")) is not None:
+        alibi = -slopes[..., None, None] * _distances(query, key, options).abs().float()
+        scores = (scores + alibi).to(query.dtype)
     scores = scores.masked_fill(hidden, -math.inf)
     is_empty = scores.isneginf().all(-1, keepdim=True)
     scores = scores.masked_fill(is_empty, 0)
-    weights = scores.softmax(-1).nan_to_num(0)
+    without_keys = scores.new_full(is_empty.shape, -math.inf)
+    if (sinks := options.get("sinks")) is not None:
+        logits = sinks.to(query.dtype)[:, None, None]
+        without_keys = torch.where(rows | logits.isneginf(), without_keys, logits)
+        scores = torch.cat([scores, without_keys], -1)
+    weights = scores.softmax(-1)[..., : key.shape[2]].nan_to_num(0)
     if p := options.get("dropout_p"):
         seed, keys = int(options["dropout_seed"]), range(key.shape[2])
         kept = torch.stack([_kept(seed, p, b, heads, queries, keys) for b in range(batch)])
         weights = weights * kept.to(weights.device) / (1 - p)
-    logsumexp = scores.logsumexp(-1).masked_fill(is_empty[..., 0], -math.inf)
+    logsumexp = torch.where(is_empty[..., 0], without_keys[..., 0], scores.logsumexp(-1))
     return (weights @ value).masked_fill(is_empty, 0), logsumexp
 
 
@@ -179,7 +191,8 @@ def gradient_inaccuracy(gradients: dict[str, Tensor], grads: Grads, **arguments:
     for name, gradient in gradients.items():
         if (gradient.shape, gradient.dtype) != (arguments[name].shape, arguments[name].dtype):
             return f"the gradient of {name} is {gradient.dtype} of shape {gradient.shape}"
-        if name != "bias" and gradient.masked_select(rows if name == "query" else columns).any():
+        padding = {"query": rows, "key": columns, "value": columns}.get(name)
+        if padding is not None and gradient.masked_select(padding).any():
             return f"the gradient of {name} is not 0 in the padding"
         if gradient.numel() and (
             excess := _excess(

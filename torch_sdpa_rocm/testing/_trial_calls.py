@@ -88,6 +88,10 @@ def trial_arguments(
         options["bias"] = bias.to(TORCH_DTYPES[spec.bias_dtype])[:, :keys]
     if spec.dropout:
         options |= {"dropout_p": 0.1, "dropout_seed": torch.tensor([0])}
+    if spec.alibi:
+        options["alibi_slopes"] = torch.full([heads], 0.01)
+        if spec.pages == "none" and not spec.packed:
+            options["alignment"] = "top_left"
     if spec.packed:
         for side, length in (("q", queries), ("k", keys)):
             options[f"cu_seqlens_{side}"] = torch.tensor([0, length])

@@ -87,6 +87,16 @@ void add_bitwise(Table& table, const std::string& size) {
   table.add("s_xor_b" + size, scalar([](T a, T b) { return nonzero<T>(a ^ b); }));
   table.add("s_andn2_b" + size + " s_and_not1_b" + size,
             scalar([](T a, T b) { return nonzero<T>(a & ~b); }));
+  table.add("s_orn2_b" + size + " s_or_not1_b" + size,
+            scalar([](T a, T b) { return nonzero<T>(a | ~b); }));
+  table.add("s_xnor_b" + size, scalar([](T a, T b) { return nonzero<T>(~(a ^ b)); }));
+  table.add("s_bcnt1_i32_b" + size, scalar([](T a) { return nonzero<u32>(std::popcount(a)); }));
+  table.add("s_ff1_i32_b" + size + " s_ctz_i32_b" + size,
+            scalar([](T a) -> i32 { return a ? std::countr_zero(a) : -1; }));
+  table.add("s_bitcmp0_b" + size,
+            scalar([](T a, u32 n) { return field(a, n & kShiftMask, 1) == 0; }));
+  table.add("s_bitcmp1_b" + size,
+            scalar([](T a, u32 n) { return field(a, n & kShiftMask, 1) == 1; }));
   table.add("s_lshl_b" + size,
             scalar([](T a, u32 n) { return nonzero<T>(a << (n & kShiftMask)); }));
   table.add("s_lshr_b" + size,
@@ -126,7 +136,7 @@ void add_integers(Table& table) {
             scalar([](i32 a, i32 b) { return with_overflow(i64{a} - b); }));
   table.add("s_addc_u32 s_add_co_ci_u32",
             scalar([](u32 a, u32 b, Scc carry) { return with_carry(u64{a} + b + carry.is_set); }));
-  table.add("s_subb_u32", scalar([](u32 a, u32 b, Scc borrow) {
+  table.add("s_subb_u32 s_sub_co_ci_u32", scalar([](u32 a, u32 b, Scc borrow) {
               return with_carry(u64{a} - b - borrow.is_set);
             }));
   table.add("s_add_nc_u64", scalar([](u64 a, u64 b) { return a + b; }));
@@ -143,6 +153,7 @@ void add_integers(Table& table) {
   table.add("s_min_i32", scalar([](i32 a, i32 b) { return Flagged{std::min(a, b), a < b}; }));
   table.add("s_min_u32", scalar([](u32 a, u32 b) { return Flagged{std::min(a, b), a < b}; }));
   table.add("s_max_i32", scalar([](i32 a, i32 b) { return Flagged{std::max(a, b), a >= b}; }));
+  table.add("s_max_u32", scalar([](u32 a, u32 b) { return Flagged{std::max(a, b), a >= b}; }));
 
   table.add("s_movk_i32", scalar([](i16 k) { return i32{k}; }));
   table.add("s_addk_i32 s_addk_co_i32",
@@ -159,8 +170,7 @@ void add_integers(Table& table) {
             scalar([](u32 n, Old<u32> old) { return old.value & ~(1u << (n & 31)); }));
   table.add("s_bitset1_b32",
             scalar([](u32 n, Old<u32> old) { return old.value | 1u << (n & 31); }));
-  table.add("s_bitcmp0_b32", scalar([](u32 a, u32 n) { return field(a, n & 31, 1) == 0; }));
-  table.add("s_bitcmp1_b32", scalar([](u32 a, u32 n) { return field(a, n & 31, 1) == 1; }));
+  table.add("s_flbit_i32 s_cls_i32", scalar([](i32 a) { return sign_bits(a); }));
 }
 
 void add_floats(Table& table) {
@@ -180,6 +190,8 @@ void add_floats(Table& table) {
   table.add("s_cmp_ngt_f32", scalar([](float a, float b) { return !(a > b); }));
   table.add("s_cmp_nlt_f32", scalar([](float a, float b) { return !(a < b); }));
   table.add("s_cmp_neq_f32", scalar([](float a, float b) { return a != b; }));
+  table.add("s_cmp_lg_f32", scalar([](float a, float b) { return a < b || a > b; }));
+  table.add("s_cmp_nlg_f32", scalar([](float a, float b) { return !(a < b || a > b); }));
   // The vector unit runs these on scalar registers.
   table.add("v_s_rcp_f32", scalar([](float a) { return flushed(1 / flushed(a)); }));
   table.add("v_s_exp_f32", scalar([](float a) { return flushed(std::exp2(a)); }));

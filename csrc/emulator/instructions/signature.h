@@ -68,6 +68,12 @@ u32 to_word(T value) {
 
 inline Flagged<u32> with_carry(u64 wide) { return {static_cast<u32>(wide), wide >> 32 != 0}; }
 
+// How many leading bits equal the first, or -1 if all do.
+inline i32 sign_bits(i32 value) {
+  const u32 others = value ^ value >> 31;
+  return others ? std::countl_zero(others) : -1;
+}
+
 inline u32 reversed_bits(u32 value) {
   u32 result = 0;
   for (int bit = 0; bit < 32; ++bit) result |= field(value, bit, 1) << (31 - bit);

@@ -56,8 +56,10 @@ void add_moves(Table& table) {
 }
 
 void add_sums(Table& table) {
-  table.add("v_add_u32 v_add_i32 v_add_nc_u32 v_add_nc_i32",
-            lanewise([](u32 a, u32 b) { return a + b; }));
+  table.add("v_add_i32 v_add_nc_i32", lanewise([](u32 a, u32 b) { return a + b; }));
+  table.add("v_add_u32 v_add_nc_u32", lanewise([](u32 a, u32 b, Clamp clamp) {
+              return clamp.is_set && a + b < a ? ~0u : a + b;
+            }));
   table.add("v_sub_i32 v_sub_nc_i32", lanewise([](u32 a, u32 b) { return a - b; }));
   table.add("v_sub_u32 v_sub_nc_u32",
             lanewise([](u32 a, u32 b, Clamp clamp) { return clamp.is_set && b > a ? 0 : a - b; }));
@@ -70,8 +72,11 @@ void add_sums(Table& table) {
   table.add("v_addc_co_u32 v_add_co_ci_u32",
             lanewise([](u32 a, u32 b, bool carry) { return with_carry(u64{a} + b + carry); }));
   table.add("v_sub_co_u32", lanewise([](u32 a, u32 b) { return with_carry(u64{a} - b); }));
-  table.add("v_subb_co_u32",
+  table.add("v_subb_co_u32 v_sub_co_ci_u32",
             lanewise([](u32 a, u32 b, bool borrow) { return with_carry(u64{a} - b - borrow); }));
+  table.add("v_subrev_co_u32", lanewise([](u32 a, u32 b) { return with_carry(u64{b} - a); }));
+  table.add("v_subbrev_co_u32 v_subrev_co_ci_u32",
+            lanewise([](u32 a, u32 b, bool borrow) { return with_carry(u64{b} - a - borrow); }));
   table.add("v_add3_u32", lanewise([](u32 a, u32 b, u32 c) { return a + b + c; }));
   table.add("v_xad_u32", lanewise([](u32 a, u32 b, u32 c) { return (a ^ b) + c; }));
   table.add("v_add_lshl_u32", lanewise([](u32 a, u32 b, u32 n) { return (a + b) << (n & 31); }));
@@ -158,6 +163,10 @@ void add_bitwise(Table& table) {
   table.add("v_bfe_i32",
             lanewise([](i32 a, u32 first, u32 width) { return extract_signed(a, first, width); }));
   table.add("v_bfrev_b32", lanewise([](u32 a) { return reversed_bits(a); }));
+  table.add("v_bcnt_u32_b32", lanewise([](u32 a, u32 b) { return std::popcount(a) + b; }));
+  table.add("v_ffbl_b32 v_ctz_i32_b32",
+            lanewise([](u32 a) -> i32 { return a ? std::countr_zero(a) : -1; }));
+  table.add("v_ffbh_i32 v_cls_i32", lanewise([](i32 a) { return sign_bits(a); }));
   table.add("v_bitop2_b32",
             lanewise([](u32 a, u32 b, TruthTable t) { return by_table(a, b, 0, t); }));
   table.add("v_bitop3_b32",

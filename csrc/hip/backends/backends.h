@@ -12,6 +12,9 @@ void run_aiter(const Problem& problem, const Choice& choice, const Results& resu
 // Returns whether it wrote the residual.
 bool run_generated(const Problem& problem, const Choice& choice, const Results& results);
 
+// Each row's share of the sinks' gradient, [B, Hq, Sq], if it sees no key.
+at::Tensor sink_grads_without_keys(const Problem& problem, const Backward& backward);
+
 // Backward, for a problem that also has at least one key.
 void run_cpu(const Problem& problem, const Backward& backward, const Gradients& gradients);
 void run_reference(const Problem& problem, const Backward& backward, const Gradients& gradients);

@@ -3,6 +3,7 @@
 
 #include "kernel_launch.h"
 #include "runtime/devices.h"
+#include "select/bias_cells.h"
 
 namespace sdpa_rocm {
 namespace {
@@ -85,6 +86,10 @@ void KernelLaunch::run(const Plan& plan) {
       return launch(plan, kEndingsPerWorkgroup * arguments.progress.workgroups);
     case GridRule::BiasTiles:
       return run_on_bias(plan);
+    case GridRule::BiasRuns:
+      return pack_bias(plan);
+    case GridRule::Heads:
+      return launch(plan, heads);
     case GridRule::Splits:
       return run_on_heads(plan, problem_.key_heads,
                           tiles_in(rows / problem_.key_heads, plan) * arguments.partials.splits, 1);
@@ -116,6 +121,22 @@ void KernelLaunch::run_on_bias(const Plan& plan) {
               " is too large for its gradient on a GPU");
   for (first = 0; first < tiles; first += kWorkgroupsPerLaunch) {
     launch(plan, std::min(kWorkgroupsPerLaunch, tiles - first));
+  }
+}
+
+void KernelLaunch::pack_bias(const Plan& plan) {
+  const BiasCells cells(problem_.bias, plan.kind().is_over_keys);
+  arguments.bias_cells = {workspace("the packed bias", {cells.bytes}, at::kByte),
+                          workspace("the bias's granules", {cells.all_runs(), 2}, at::kLong),
+                          i32(cells.batch),
+                          i32(cells.heads),
+                          i32(cells.runs),
+                          i32(cells.steps),
+                          i32(cells.shift)};
+  const int64_t workgroups = cells.all_runs() * BiasCells::kEighths;
+  for (int64_t& first = arguments.bias_cells.first_workgroup; first < workgroups;
+       first += kWorkgroupsPerLaunch) {
+    launch(plan, std::min(kWorkgroupsPerLaunch, workgroups - first));
   }
 }
 

@@ -84,6 +84,14 @@ KernelLaunch::KernelLaunch(const Problem& problem) : problem_(problem) {
     arguments.bias = {pointer("bias", bias), used_stride(bias, 0), used_stride(bias, 1),
                       used_stride(bias, 2), used_stride(bias, 3)};
   }
+  if (const at::Tensor& sinks = problem.sinks; sinks.defined()) {
+    arguments.sinks = {pointer("sinks", sinks), used_stride(sinks, 0),
+                       sinks.scalar_type() == at::kFloat};
+  }
+  if (const at::Tensor& slopes = problem.alibi_slopes; slopes.defined()) {
+    arguments.alibi = {pointer("alibi_slopes", slopes),
+                       slopes.dim() == 2 ? used_stride(slopes, 0) : 0, used_stride(slopes, -1)};
+  }
   if (problem.dropout_p > 0) {
     arguments.dropout = {pointer("dropout_seed", problem.dropout_seed),
                          i32(problem.dropout_threshold()),
@@ -169,7 +177,7 @@ void KernelLaunch::add_one_pass(const Plan& writer, const at::Tensor& shifts,
 }
 
 Gradients KernelLaunch::add_gradients(const Gradients& gradients) {
-  const Gradients written{
+  Gradients written{
       writable(gradients.query), writable(gradients.key), writable(gradients.value), {}};
   arguments.grad_query = rows("grad_query", written.query, true);
   arguments.grad_key = rows("grad_key", written.key, true);
@@ -177,6 +185,12 @@ Gradients KernelLaunch::add_gradients(const Gradients& gradients) {
   if (const at::Tensor& bias = gradients.bias; bias.defined()) {
     arguments.grad_bias = {pointer("grad_bias", bias, true), i32(bias.size(0)), i32(bias.size(1)),
                            i32(bias.size(2)), i32(bias.size(3))};
+  }
+  if (const at::Tensor& sinks = gradients.sinks; sinks.defined()) {
+    written.sinks = sinks.scalar_type() == at::kFloat
+                        ? sinks
+                        : at::empty(sinks.sizes(), sinks.options().dtype(at::kFloat));
+    arguments.grad_sinks = pointer("grad_sinks", written.sinks, true);
   }
   return written;
 }

@@ -11,7 +11,7 @@ inline int32_t i32(int64_t value) { return static_cast<int32_t>(value); }
 
 class KernelLaunch {
  public:
-  // Fills in the batch, the scoring, the bias and dropout.
+  // Fills in the batch, and all that acts on the scores.
   explicit KernelLaunch(const Problem& problem);
   KernelLaunch(const KernelLaunch&) = delete;
 
@@ -53,6 +53,7 @@ class KernelLaunch {
   // This many workgroups for each head of each batch element, in as many grids as that takes.
   void run_on_heads(const Plan& plan, int64_t heads, int64_t workgroups, int64_t per_xcd);
   void run_on_bias(const Plan& plan);
+  void pack_bias(const Plan& plan);
   void set_pairs(int64_t first, int64_t pairs, int64_t heads, int64_t per_xcd);
   void reserve_scratch(const Plan& plan, int64_t workgroups);
   void launch(const Plan& plan, int64_t workgroups);

@@ -39,11 +39,14 @@ void cast_inputs(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     input = convert(input.toTensor(), follows_caches ? stored : type);
   }
 
-  // A 16-bit bias that the query no longer matches is exact in fp32.
-  const at::Tensor& bias = call.tensor("bias");
-  if (bias.defined() && (bias.scalar_type() == at::kHalf || bias.scalar_type() == at::kBFloat16) &&
-      bias.scalar_type() != call.input(0).scalar_type()) {
-    call.set("bias", convert(bias, at::kFloat));
+  // A 16-bit bias or sink that the query no longer matches is exact in fp32.
+  for (const Name name : {Name("bias"), Name("sinks")}) {
+    const at::Tensor& given = call.tensor(name);
+    if (given.defined() &&
+        (given.scalar_type() == at::kHalf || given.scalar_type() == at::kBFloat16) &&
+        given.scalar_type() != call.input(0).scalar_type()) {
+      call.set(name, convert(given, at::kFloat));
+    }
   }
   op.callBoxed(stack);
   c10::IValue& output = torch::jit::peek(*stack, 0, op.schema().returns().size());

@@ -53,8 +53,8 @@ c10::OperatorHandle find_operator(const std::string& name) {
 struct Attention : torch::autograd::Function<Attention> {
   static variable_list forward(AutogradContext* context, const at::Tensor&, const at::Tensor&,
                                const at::Tensor&, const std::optional<at::Tensor>&,
-                               const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                               Stack* stack) {
+                               const std::optional<at::Tensor>&, const c10::OperatorHandle& op,
+                               c10::DispatchKeySet keys, Stack* stack) {
     save_overrides(context);
     context->saved_data["operator"] = private_name(op, "_backward");
     const auto& parameters = op.schema().arguments();
@@ -90,15 +90,17 @@ struct Attention : torch::autograd::Function<Attention> {
                                                          : optional(tensors[index]));
     }
     const c10::OperatorHandle op = find_operator(context->saved_data["operator"].toStringRef());
-    const bool has_bias = Call(op.schema(), stack).tensor("bias").defined();
-    for (size_t input = 0; input < 4; ++input) {
-      wanted.push_back((input < 3 || has_bias) && context->needs_input_grad(input));
+    const Call call(op.schema(), stack);
+    size_t edge = 0;  // Autograd counts only the tensors that were given.
+    for (const bool is_given :
+         {true, true, true, call.tensor("bias").defined(), call.tensor("sinks").defined()}) {
+      wanted.push_back(is_given && context->needs_input_grad(edge++));
     }
 
     const auto adopted = adopt(saved_overrides(context));
     op.callBoxed(stack);
-    variable_list gradients(7);  // one per parameter of forward()
-    for (size_t input = 0; input < 4; ++input) {
+    variable_list gradients(8);  // one per parameter of forward()
+    for (size_t input = 0; input < wanted.size(); ++input) {
       if (wanted[input]) gradients[input] = stack[input].toTensor();
     }
     return gradients;
@@ -117,14 +119,20 @@ void record_gradients(const c10::OperatorHandle& op, c10::DispatchKeySet keys, S
   if (!is_wanted) return redispatch(op, keys, stack);
   const Call call(op.schema(), *stack);
   call.check_memory();  // Autograd would trip over a None first.
+  TORCH_CHECK(
+      !wants_gradient(call.tensor("alibi_slopes")),
+      "sdpa_rocm: alibi_slopes has no gradient, but requires one. Detach it, or give a bias.");
 
   // Copies, since the call takes the arguments off the stack.
   const at::Tensor query = call.input(0), key = call.input(1), value = call.input(2);
-  const auto bias = call.tensor("bias").defined() ? call.get<at::Tensor>("bias") : std::nullopt;
+  const auto given = [&](Name name) {
+    return call.tensor(name).defined() ? call.get<at::Tensor>(name) : std::nullopt;
+  };
+  const auto bias = given("bias"), sinks = given("sinks");
   const c10::OperatorHandle called = !returns_residual(op) && wants_residual(call)
                                          ? find_operator(private_name(op, "_forward"))
                                          : op;
-  variable_list results = Attention::apply(query, key, value, bias, called, keys, stack);
+  variable_list results = Attention::apply(query, key, value, bias, sinks, called, keys, stack);
   results.resize(op.schema().returns().size());
   for (at::Tensor& result : results) stack->emplace_back(std::move(result));
 }

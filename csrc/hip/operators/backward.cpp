@@ -17,6 +17,8 @@ void run(const Problem& problem, const Pass& pass, const Choice& choice, const B
     for (const at::Tensor& gradient : gradients.all()) {
       if (gradient.defined()) gradient.zero_();
     }
+    if (pass.wanted.sinks)
+      gradients.sinks.copy_(sink_grads_without_keys(problem, backward).sum({0, 2}));
     return;
   }
   switch (choice.tier) {
@@ -60,7 +62,7 @@ void backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     // An operator cannot return an undefined tensor, so those that are not wanted are empty.
     stack->emplace_back(!gradient.defined()                ? at::empty({0}, problem.query.options())
                         : gradient.is_same(gradients.bias) ? gradient.view(bias.sizes())
-                        : is_packed                        ? as_tokens(gradient)
+                        : is_packed && gradient.dim() == 4 ? as_tokens(gradient)
                                                            : gradient);
   }
 }

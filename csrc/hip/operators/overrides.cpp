@@ -51,13 +51,13 @@ std::optional<Backend> forced_backend() {
 }
 
 Pass backward_pass(const c10::IValue& wanted, bool has_residual) {
-  const auto [query, key, value, bias] = wanted.to<std::array<bool, 4>>();
+  const auto [query, key, value, bias, sinks] = wanted.to<std::array<bool, 5>>();
   const auto forced = forced_backend();
   // AITER's forward keeps no residual.
   return {forced,
           has_residual && forced != Backend::Asm,
           /*is_backward=*/true,
-          {query, key, value, bias},
+          {query, key, value, bias, sinks},
           at::globalContext().deterministicAlgorithms()};
 }
 

@@ -19,7 +19,7 @@ struct Overrides {
 std::optional<Backend> exchange_forced_backend(std::optional<Backend> backend);
 std::optional<Backend> forced_backend();
 
-// The selector's question for backward, under what is now forced and set. `wanted` is four bools.
+// The selector's question for backward, under what is now forced and set. `wanted` is five bools.
 Pass backward_pass(const c10::IValue& wanted, bool has_residual);
 
 // Compiled graphs and checkpoints carry no overrides to their backward. So each change of a

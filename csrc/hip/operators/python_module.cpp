@@ -46,15 +46,32 @@ Chip to_chip(py::handle record) {
 
 Kind to_kind(py::handle record) {
   const auto field = fields_of(record);
-  const Names rules{"tiles",  "strides",        "queue", "after_queue", "bias_tiles",
-                    "splits", "output_columns", "ranks", "single"};
-  Kind kind{field("name"), named<GridRule>(field("grid"), rules), field("is_over_keys"),
-            field("is_backward")};
+  const Names rules{"tiles", "strides", "queue",          "after_queue", "bias_tiles", "bias_runs",
+                    "heads", "splits",  "output_columns", "ranks",       "single"};
+  const Names depends_on = field("depends_on");
+  Kind kind{field("name"),
+            named<GridRule>(field("grid"), rules),
+            field("is_over_keys"),
+            field("is_backward"),
+            contains(depends_on, "rows"),
+            contains(depends_on, "scores"),
+            contains(depends_on, "bias")};
   if (const py::object tuned = record.attr("tuned"); !tuned.is_none()) {
     const auto list = fields_of(tuned);
-    kind.tuned = Tuned{list("chips"),  list("dtypes"), list("features"), list("scorings"),
-                       list("before"), list("after"),  list("head_dims")};
-    TORCH_CHECK(!kind.is_backward || !kind.tuned->before.empty(), "sdpa_rocm: ", kind.name,
+    kind.tuned = Tuned{list("chips"),
+                       list("dtypes"),
+                       list("features"),
+                       list("scorings"),
+                       list("before"),
+                       list("after"),
+                       list("head_dims"),
+                       list("fewest_rows"),
+                       list("fewest_keys"),
+                       list("most_keys"),
+                       list("most_rows_or_visible"),
+                       list("adds_dq")};
+    TORCH_CHECK(!kind.is_backward || kind.tuned->chips.empty() || !kind.tuned->before.empty(),
+                "sdpa_rocm: ", kind.name,
                 " needs a kind before it that writes the deltas and the redo flags");
   }
   return kind;

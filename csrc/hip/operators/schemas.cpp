@@ -38,11 +38,12 @@ TORCH_LIBRARY(_sdpa_rocm, library) {
   for (const Operator* op : {&kAttention, &kVarlen}) {
     // Autograd calls this in the public operator's place, where backward wants a residual.
     define(library, *op, "_forward", "", "", "Tensor output, Tensor logsumexp, Tensor residual");
-    // `wanted` and the results are for query, key, value and bias. One that is not wanted is empty.
+    // `wanted` and the results are for query, key, value, bias and sinks. One that is not wanted is
+    // empty.
     define(library, *op, "_backward",
            "Tensor? grad_output, Tensor? grad_logsumexp, Tensor output, Tensor logsumexp, "
-           "bool[4] wanted, ",
-           ", Tensor? residual=None", "Tensor, Tensor, Tensor, Tensor");
+           "bool[5] wanted, ",
+           ", Tensor? residual=None", "Tensor, Tensor, Tensor, Tensor, Tensor");
   }
   for (const Operator* op : kOperators) {  // They return a Report.
     define(library, *op, "_explain", "", ", *, bool[]? wanted=None, bool every_choice=False",

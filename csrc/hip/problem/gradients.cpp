@@ -42,6 +42,10 @@ Gradients allocate_gradients(const Problem& problem, Wanted wanted, at::IntArray
     sizes.append(bias_sizes.begin(), bias_sizes.end());
     gradients.bias = at::empty(sizes, problem.bias.options());
   }
+  if (wanted.sinks) {
+    TORCH_CHECK(problem.sinks.defined(), "sdpa_rocm: there are no sinks to have a gradient");
+    gradients.sinks = at::empty({problem.heads}, problem.sinks.options());
+  }
   return gradients;
 }
 

@@ -12,16 +12,16 @@ struct Backward {
 };
 
 struct Wanted {
-  bool query, key, value, bias;
+  bool query, key, value, bias, sinks;
 
   bool all_three() const { return query && key && value; }
 };
 
 // Each is undefined unless wanted. The bias's is contiguous, with the bias's own sizes in 4-D.
 struct Gradients {
-  at::Tensor query, key, value, bias;
+  at::Tensor query, key, value, bias, sinks;
 
-  std::array<at::Tensor, 4> all() const { return {query, key, value, bias}; }
+  std::array<at::Tensor, 5> all() const { return {query, key, value, bias, sinks}; }
 };
 
 // Throws unless the tensors fit the problem. An absent gradient of the output counts as zeros.

@@ -76,6 +76,7 @@ Band checked_band(const Call& call, int64_t queries, int64_t keys) {
   const Band band{left, call.get<bool>("is_causal").value_or(true) ? 0 : right,
                   alignment == "bottom_right"};
 
+  const bool is_banded = band.left || band.right;
   const bool has_offsets = call.tensor("diagonal_offsets").defined();
   if (alignment) {
     TORCH_CHECK(band.bottom_right || alignment == "top_left",
@@ -83,10 +84,11 @@ Band checked_band(const Call& call, int64_t queries, int64_t keys) {
                 *alignment, "'");
     TORCH_CHECK(!has_offsets,
                 "sdpa_rocm: alignment and diagonal_offsets both place the diagonal; give only one");
-  } else if ((band.left || band.right) && !has_offsets) {
+  } else if ((is_banded || call.tensor("alibi_slopes").defined()) && !has_offsets) {
     TORCH_CHECK(
-        queries == keys, "sdpa_rocm: a causal or windowed call with Sq != Sk (", queries, " and ",
-        keys,
+        queries == keys,
+        "sdpa_rocm: ", is_banded ? "a causal or windowed call" : "a call with alibi_slopes",
+        " with Sq != Sk (", queries, " and ", keys,
         ") needs an alignment. alignment='top_left' lines the first query up with the first "
         "key, as PyTorch's is_causal does. alignment='bottom_right' lines the last query up "
         "with the last key, as decoding with a cache needs. Or give diagonal_offsets.");
@@ -120,6 +122,33 @@ void check_dropout(double chance, const at::Tensor& seed, const at::Tensor& quer
               " of shape ", seed.sizes());
 }
 
+at::Tensor checked_sinks(const at::Tensor& sinks, const at::Tensor& query) {
+  if (!sinks.defined()) return {};
+  check_same_device("sinks", sinks, query);
+  const at::ScalarType type = sinks.scalar_type();
+  TORCH_CHECK(
+      (type == at::kFloat || type == query.scalar_type()) && sinks.sizes().equals({query.size(1)}),
+      "sdpa_rocm: sinks must be float32 or the query's ", dtype_name(query.scalar_type()),
+      ", of shape [", query.size(1), "], one per head; got ", dtype_name(type), " of shape ",
+      sinks.sizes());
+  return sinks;
+}
+
+at::Tensor checked_slopes(const Call& call, const at::Tensor& query) {
+  const at::Tensor& slopes = call.tensor("alibi_slopes");
+  if (!slopes.defined()) return {};
+  check_same_device("alibi_slopes", slopes, query);
+  const int64_t heads = query.size(1);
+  const int64_t sequences =
+      call.op() == &kVarlen ? call.tensor("cu_seqlens_q").size(0) - 1 : query.size(0);
+  TORCH_CHECK(slopes.scalar_type() == at::kFloat &&
+                  (slopes.sizes().equals({heads}) || slopes.sizes().equals({sequences, heads})),
+              "sdpa_rocm: alibi_slopes must be float32, of shape [", heads, "] or [", sequences,
+              ", ", heads, "]; got ", dtype_name(slopes.scalar_type()), " of shape ",
+              slopes.sizes());
+  return slopes;
+}
+
 }  // namespace
 
 Features features_of(const Call& call) {
@@ -128,6 +157,8 @@ Features features_of(const Call& call) {
   if (call.tensor("bias").defined()) features.push_back("bias");
   if (call.get<double>("dropout_p") > 0) features.push_back("dropout");
   if (call.get<double>("softcap")) features.push_back("softcap");
+  if (call.tensor("sinks").defined()) features.push_back("sinks");
+  if (call.tensor("alibi_slopes").defined()) features.push_back("alibi");
   return features;
 }
 
@@ -188,6 +219,8 @@ Problem validate_with_keys(const Call& call, const Inputs& inputs, int64_t keys)
       .dropout_p = dropout_p,
       .dropout_seed = dropout_p > 0 ? call.tensor("dropout_seed") : at::Tensor(),
       .features = features_of(call),
+      .sinks = checked_sinks(call.tensor("sinks"), query),
+      .alibi_slopes = checked_slopes(call, query),
   };
 }
 

@@ -21,18 +21,19 @@ inline constexpr Operator kAttention{
     "Tensor? key_starts=None, Tensor? diagonal_offsets=None, Tensor? bias=None, "
     "bool is_causal=False, str? alignment=None, SymInt? window_left=None, "
     "SymInt? window_right=None, float? scale=None, float? softcap=None, float dropout_p=0.0, "
-    "Tensor? dropout_seed=None"};
+    "Tensor? dropout_seed=None, Tensor? sinks=None, Tensor? alibi_slopes=None"};
 inline constexpr Operator kVarlen{
     "varlen_attention",
     "Tensor query, Tensor key, Tensor value, Tensor cu_seqlens_q, Tensor cu_seqlens_k, "
     "SymInt max_seqlen_q, SymInt max_seqlen_k, bool is_causal=False, SymInt? window_left=None, "
     "SymInt? window_right=None, float? scale=None, float? softcap=None, float dropout_p=0.0, "
-    "Tensor? dropout_seed=None"};
+    "Tensor? dropout_seed=None, Tensor? sinks=None, Tensor? alibi_slopes=None"};
 inline constexpr Operator kPaged{
     "paged_attention",
     "Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor key_lengths, "
     "Tensor? query_lengths=None, Tensor? key_scale=None, Tensor? value_scale=None, "
-    "SymInt? window_left=None, float? scale=None, float? softcap=None"};
+    "SymInt? window_left=None, float? scale=None, float? softcap=None, Tensor? sinks=None, Tensor? "
+    "alibi_slopes=None"};
 inline constexpr std::array kOperators{&kAttention, &kVarlen, &kPaged};
 
 // Row i sees keys i + d - left to i + d + right; an absent side is unbounded. Causal is right = 0.
@@ -64,7 +65,7 @@ struct Seqlens {
 };
 
 // What a call asks for beyond lengths, a band and a scale. Faster kernels serve those they list.
-using Features = c10::SmallVector<std::string_view, 4>;
+using Features = c10::SmallVector<std::string_view, 6>;
 
 // Absent tensors are undefined.
 struct Problem {
@@ -80,6 +81,8 @@ struct Problem {
   double dropout_p;
   at::Tensor dropout_seed;
   Features features;
+  at::Tensor sinks;         // [Hq]
+  at::Tensor alibi_slopes;  // [Hq], or one row of them for each sequence
 
   int64_t runs() const { return queries.is_packed() ? queries.offsets.size(0) - 1 : batch; }
   int64_t first_sequence() const { return queries.is_packed(); }  // the run that the caller calls 0

@@ -73,6 +73,7 @@ Choice choose_generated(const Problem& problem, const Pass& pass, const Inventor
 // Null if no tuned kernel serves the pass.
 const Kind* tuned_kind_for(const Problem& problem, const Pass& pass, const Inventory& inventory);
 Refusal why_not_tuned(const Problem& problem, const Pass& pass, const Inventory& inventory);
+inline constexpr int64_t kLargestDecodedHeadDim = 256;
 // It goes by shapes and the chip alone, so a captured graph stays right as the lengths change.
 Choice choose_decode(const Problem& problem);
 bool suits_decode(const Problem& problem);

@@ -37,6 +37,8 @@ const char* why_not_decode(const Problem& problem) {
   if (problem.queries.is_packed()) return "decode takes no packed batch";
   if (problem.keys.size <= kKeysOfOneTile)
     return "decode is not expected to be faster for Sk up to 64";
+  if (std::max(problem.head_dim, problem.value_dim) > kLargestDecodedHeadDim)
+    return "decode takes D and Dv up to 256";
   if (problem.dropout_p > 0) return "decode takes no dropout";
   // A tile holds the rows of all the heads that share a key head.
   const at::Tensor& bias = problem.bias;

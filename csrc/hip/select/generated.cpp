@@ -1,20 +1,25 @@
 // Which generated kernels a call runs: a tuned kind whose record serves it, else the portable ones.
 #include <atomic>
 
+#include "bias_cells.h"
 #include "selector.h"
 
 namespace sdpa_rocm {
 namespace {
 
 constexpr int64_t kRowsOfOneTile = 128;
-// With fewer, the portable kernels' tiles are full and the tuned ones' mostly empty.
-std::atomic<int64_t> fewest_tuned_rows = kRowsOfOneTile + 1;
+std::atomic<int64_t> fewest_tuned_rows = -1;
 // With fewer keys a workgroup ends too soon for the last ones to hold the chip up.
 constexpr int64_t kFewestOrderedKeys = 1024;
 // Ranking compares every pair, and a batch this large balances itself.
 constexpr int64_t kLargestOrderedBatch = 1024;
 // A queue counts in 32 bits, and a tile has at least 64 rows.
 constexpr int64_t kMostQueuedRows = int64_t{1} << 33;
+// The tuned kernels' tanh is exact to about 2^-22, and the cap multiplies that.
+constexpr double kLargestTunedCap = 128;
+// A packed bias may be this large, or as large as Q, K and V. So memory stays linear in the
+// lengths.
+constexpr int64_t kBytesOfAnyPackedBias = 256 << 20;
 
 bool is_for(const Kind& kind, const Problem& problem, const Pass& pass) {
   return kind.is_backward == pass.is_backward &&
@@ -23,9 +28,33 @@ bool is_for(const Kind& kind, const Problem& problem, const Pass& pass) {
 
 std::string listed(const std::vector<std::pair<int64_t, int64_t>>& head_dims) {
   Names names;
-  for (const auto& [head_dim, value_dim] : head_dims)
+  for (size_t first = 0, last = 0; first < head_dims.size(); first = ++last) {
+    const auto [head_dim, value_dim] = head_dims[first];
+    const auto follows = [&](size_t index) {
+      return head_dims[index] ==
+             std::pair{head_dims[index - 1].first + 8, head_dims[index - 1].second + 8};
+    };
+    while (last + 1 < head_dims.size() && follows(last + 1)) ++last;
     names.push_back(c10::str(head_dim, "/", value_dim));
+    if (last > first)
+      names.back() +=
+          c10::str(" to ", head_dims[last].first, "/", head_dims[last].second, " in steps of 8");
+  }
   return c10::Join(" or ", names);
+}
+
+// The most keys that one row sees.
+int64_t most_visible(const Problem& problem) {
+  const int64_t keys = problem.keys.longest;
+  const auto side = [&](std::optional<int64_t> window) {
+    return std::min(window.value_or(keys), keys);
+  };
+  return std::min(keys, side(problem.band.left) + side(problem.band.right) + 1);
+}
+
+bool has_room_for_bias(const Problem& problem) {
+  const int64_t inputs = problem.query.nbytes() + problem.key.nbytes() + problem.value.nbytes();
+  return BiasCells(problem.bias, false).bytes <= std::max(kBytesOfAnyPackedBias, inputs);
 }
 
 // The reason is put into words only if `why` is given, since a call has no time for that.
@@ -45,9 +74,32 @@ bool serves(const Kind& kind, const Problem& problem, const Pass& pass, const In
   if (const auto* feature = first_unserved(problem.features, tuned.features)) {
     return no(" takes no ", *feature);
   }
-  if (!contains(tuned.scorings, spec.scoring)) return no(" takes no scale of ", problem.scale);
-  if (problem.queries.longest < fewest_tuned_rows) {
-    return no(" is not expected to be faster for Sq up to ", fewest_tuned_rows - 1);
+  if (!contains(tuned.scorings, spec.scoring) || std::abs(problem.scale) > 1e30)
+    return no(" takes no scale of ", problem.scale);
+  if (const double cap = problem.softcap.value_or(1); std::max(cap, 1 / cap) > kLargestTunedCap) {
+    return no(" takes a soft cap from 1/", kLargestTunedCap, " to ", kLargestTunedCap, ", got ",
+              cap);
+  }
+  const int64_t of_tests = fewest_tuned_rows;
+  const int64_t fewest_rows = of_tests < 0       ? tuned.fewest_rows
+                              : pass.is_backward ? std::max(of_tests, tuned.fewest_rows)
+                                                 : of_tests;
+  if (problem.queries.longest < fewest_rows) {
+    return no(" is not expected to be faster for Sq up to ", fewest_rows - 1);
+  }
+  if (problem.keys.longest < tuned.fewest_keys) {
+    return no(" is not expected to be faster for Sk up to ", tuned.fewest_keys - 1);
+  }
+  // `longest` is only the caller's word.
+  if (tuned.most_keys && problem.keys.size > tuned.most_keys)
+    return no(" takes Sk up to ", tuned.most_keys);
+  if (const int64_t most = tuned.most_rows_or_visible;
+      most && std::min(problem.queries.longest, most_visible(problem)) > most) {
+    return no(" is for Sq, Sk or a window of up to ", most);
+  }
+  if (problem.bias.defined() && (problem.keys.size == 0 || !has_room_for_bias(problem))) {
+    return no(" would copy a bias that is empty, or larger than both ", kBytesOfAnyPackedBias >> 20,
+              " MiB and Q, K and V");
   }
   const int64_t rows = problem.batch * std::max(problem.queries.size, problem.keys.size) +
                        kRowsOfOneTile * problem.runs();
@@ -55,19 +107,31 @@ bool serves(const Kind& kind, const Problem& problem, const Pass& pass, const In
     return no(" cannot count this many tiles");
   }
   if (pass.is_backward) {
-    if (pass.is_deterministic) {
+    if (pass.is_deterministic && tuned.adds_dq) {
       return no(" adds up dQ in no fixed order, and deterministic algorithms are on");
     }
     if (!pass.wanted.all_three())
       return no(" computes all of dQ, dK and dV, and not all are wanted");
-    if (std::min(problem.queries.longest, problem.keys.longest) <= kLongestShortSequence) {
-      return no(" is not expected to be faster for Sq or Sk up to ", kLongestShortSequence);
-    }
     // Its deltas would take two more products, as in the portable kernels.
     if (!pass.has_residual) return no(" needs a residual, which forward did not keep");
   }
-  const auto missing = inventory.why_missing(*problem.gpu, spec);
+  auto missing = inventory.why_missing(*problem.gpu, spec);
+  for (const std::string& name : tuned.after) {
+    const Kind& later = kind_named(name);
+    if (!missing && later.tuned)
+      missing = inventory.why_missing(*problem.gpu, kernel_spec(problem, later));
+  }
   return !missing || no(" cannot be had: ", *missing);
+}
+
+void add_other_gradients(const Problem& problem, const Pass& pass, Choice& choice) {
+  if (pass.wanted.bias) choice.add(problem, "bwd_dbias");
+  if (pass.wanted.sinks) choice.add(problem, "bwd_dsinks");
+}
+
+void add_bias_packing(const Kind& kind, const Problem& problem, Choice& choice) {
+  if (kind.tuned && problem.bias.defined())
+    choice.add(problem, kind.is_over_keys ? "pack_bias_by_key" : "pack_bias_by_row");
 }
 
 // Ranks the sequences by their work first, where that is worth a launch.
@@ -84,7 +148,7 @@ void add_ordering(const Problem& problem, bool is_over_keys, Choice& choice) {
   if (choice.ranks) choice.add(problem, "order_by_length");
 }
 
-Choice choose_tuned(const Kind& kind, const Problem& problem) {
+Choice choose_tuned(const Kind& kind, const Problem& problem, const Pass& pass) {
   Choice choice{Tier::Tuned};
   if (kind.grid == GridRule::Queue) {  // The kernel that opens the queue ranks them.
     choice.ranks = problem.is_ragged() && problem.batch <= kLargestOrderedBatch &&
@@ -92,11 +156,16 @@ Choice choose_tuned(const Kind& kind, const Problem& problem) {
   } else {
     add_ordering(problem, kind.is_over_keys, choice);
   }
+  add_bias_packing(kind, problem, choice);
   for (const std::string& name : kind.tuned->before) choice.add(problem, name);
   choice.mark_main();
   choice.kernels.push_back(kernel_spec(problem, kind));
-  for (const std::string& name : kind.tuned->after) choice.add(problem, name);
+  for (const std::string& name : kind.tuned->after) {
+    add_bias_packing(kind_named(name), problem, choice);
+    choice.add(problem, name);
+  }
   if (kind.is_backward) choice.add_redo(problem);
+  add_other_gradients(problem, pass, choice);
   return choice;
 }
 
@@ -108,11 +177,11 @@ Choice choose_portable(const Problem& problem, const Pass& pass) {
     choice.add(problem, "fwd");
     return choice;
   }
-  const auto [query, key, any_value, bias] = pass.wanted;
+  const auto [query, key, any_value, bias, sinks] = pass.wanted;
   const bool value = any_value && problem.value_dim > 0;
-  choice.add(problem, query ? "bwd_dq" : key || bias ? "bwd_delta" : "bwd_lse");
+  choice.add(problem, query ? "bwd_dq" : key || bias || sinks ? "bwd_delta" : "bwd_lse");
   if (key || value) choice.add(problem, !key ? "bwd_dv" : value ? "bwd_dkdv" : "bwd_dk");
-  if (bias) choice.add(problem, "bwd_dbias");
+  add_other_gradients(problem, pass, choice);
   return choice;
 }
 
@@ -131,7 +200,7 @@ Choice choose_generated(const Problem& problem, const Pass& pass, const Inventor
   if (is_empty(problem, pass)) return {Tier::Portable};
   if (!pass.is_backward && suits_decode(problem)) return choose_decode(problem);
   const Kind* kind = tuned_kind_for(problem, pass, inventory);
-  return kind ? choose_tuned(*kind, problem) : choose_portable(problem, pass);
+  return kind ? choose_tuned(*kind, problem, pass) : choose_portable(problem, pass);
 }
 
 Refusal why_not_tuned(const Problem& problem, const Pass& pass, const Inventory& inventory) {

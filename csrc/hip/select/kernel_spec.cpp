@@ -7,7 +7,8 @@ std::string_view scoring_of(const Problem& problem) {
   if (problem.softcap) return "softcap";
   // Folding the scale into the exponent needs it to keep the scores' order, and to stay a normal
   // fp32. A floating bias has to be added to scaled scores.
-  const bool folds = problem.scale > 1e-30 && problem.scale < 1e30;
+  const double limit = problem.alibi_slopes.defined() ? 1e10 : 1e30;  // It divides the slopes.
+  const bool folds = problem.scale > 1 / limit && problem.scale < limit;
   const bool adds_bias = problem.bias.defined() && problem.bias.scalar_type() != at::kBool;
   return folds && !adds_bias ? "folded" : "scaled";
 }
@@ -51,22 +52,26 @@ bool has_aligned_rows(const at::Tensor& tensor, int64_t bytes) {
 }
 
 KernelSpec kernel_spec(const Problem& problem, const Kind& kind) {
-  if (kind.grid == GridRule::Ranks || kind.grid == GridRule::Single)
-    return {&kind};  // lengths only
-  // Without values the logsumexp is still wanted. The keys stand in, or in backward some zeros.
-  const int64_t stand_in = kind.is_backward ? 1 : problem.head_dim;
-  return {
-      .kind = &kind,
-      .head_dim = problem.head_dim,
-      .value_dim = problem.value_dim > 0 ? problem.value_dim : stand_in,
-      .dtype = short_name(problem.query.scalar_type()),
-      .scoring = scoring_of(problem),
-      .bias_dtype = problem.bias.defined() ? short_name(problem.bias.scalar_type()) : "none",
-      .bias_layout = bias_layout_of(problem),
-      .dropout = problem.dropout_p > 0,
-      .packed = problem.queries.is_packed(),
-      .pages = problem.keys.paging ? short_name(problem.key.scalar_type()) : "none",
-  };
+  KernelSpec spec{&kind};
+  if (kind.depends_on_rows) {
+    // Without values the logsumexp is still wanted. The keys stand in, or in backward some zeros.
+    const int64_t stand_in = kind.is_backward ? 1 : problem.head_dim;
+    spec.head_dim = problem.head_dim;
+    spec.value_dim = problem.value_dim > 0 ? problem.value_dim : stand_in;
+    spec.dtype = short_name(problem.query.scalar_type());
+    spec.packed = problem.queries.is_packed();
+    if (problem.keys.paging) spec.pages = short_name(problem.key.scalar_type());
+  }
+  if (kind.depends_on_scores) {
+    spec.scoring = scoring_of(problem);
+    spec.dropout = problem.dropout_p > 0;
+    spec.alibi = problem.alibi_slopes.defined();
+  }
+  if (kind.depends_on_bias && problem.bias.defined()) {
+    spec.bias_dtype = short_name(problem.bias.scalar_type());
+    spec.bias_layout = kind.tuned ? "cells" : bias_layout_of(problem);
+  }
+  return spec;
 }
 
 std::string KernelSpec::json() const {
@@ -75,7 +80,8 @@ std::string KernelSpec::json() const {
                   R"(", "bias_layout": ")", bias_layout, R"(", "kind": ")", kind->name,
                   R"(", "dropout": )", dropout ? "true" : "false", R"(, "packed": )",
                   packed ? "true" : "false", R"(, "pages": ")", pages, R"(", "small_pages": )",
-                  small_pages ? "true" : "false", R"(, "rows": )", rows, "}");
+                  small_pages ? "true" : "false", R"(, "rows": )", rows, R"(, "alibi": )",
+                  alibi ? "true" : "false", "}");
 }
 
 }  // namespace sdpa_rocm

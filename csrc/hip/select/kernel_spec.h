@@ -15,7 +15,7 @@ namespace sdpa_rocm {
 // Kernels address global memory in vectors of up to this many bytes.
 inline constexpr int64_t kVectorBytes = 16;
 
-// Up to here most of a tile of AITER's kernels, or of a one-pass kernel, would be empty.
+// Up to here most of a tile of AITER's kernels would be empty.
 inline constexpr int64_t kLongestShortSequence = 128;
 
 // The strings are literals.
@@ -32,6 +32,7 @@ struct KernelSpec {
   std::string_view pages = "none";
   bool small_pages = false;
   int64_t rows = 0;
+  bool alibi = false;
 
   auto operator<=>(const KernelSpec&) const = default;
   std::string json() const;

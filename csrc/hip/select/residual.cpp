@@ -10,11 +10,14 @@ namespace sdpa_rocm {
 namespace {
 
 // A symbolic length counts as long, since a guard would split a compiled graph in two.
-bool is_long(const c10::SymInt& length) {
-  return length.maybe_as_int().value_or(INT64_MAX) > kLongestShortSequence;
-}
+int64_t known(const c10::SymInt& length) { return length.maybe_as_int().value_or(INT64_MAX); }
 
 bool has_one_pass_kernel(const Call& call) {
+  const bool is_packed = call.op() == &kVarlen;
+  const int64_t all_keys = known(call.input(1).sym_size(is_packed ? 0 : 2));
+  const int64_t rows =
+      known(is_packed ? call["max_seqlen_q"].toSymInt() : call.input(0).sym_size(2));
+  const int64_t keys = is_packed ? known(call["max_seqlen_k"].toSymInt()) : all_keys;
   const c10::Device device = call.input(0).device();
   if (!device.is_cpu() && !(device.is_cuda() && at::hasCUDA())) return false;
   const Features features = features_of(call);
@@ -26,15 +29,19 @@ bool has_one_pass_kernel(const Call& call) {
            call.input(0).sym_size(-1) == dims.first && call.input(2).sym_size(-1) == dims.second;
   };
   for (const Kind* kind : tables().tuned_kinds) {
-    if (!kind->is_backward || first_unserved(features, kind->tuned->features)) continue;
-    for (const std::string& chip : kind->tuned->chips) {
-      for (const auto& dims : kind->tuned->head_dims) {
+    const Tuned& tuned = *kind->tuned;
+    if (!kind->is_backward || first_unserved(features, tuned.features) ||
+        rows < tuned.fewest_rows || keys < tuned.fewest_keys ||
+        (tuned.most_keys && all_keys > tuned.most_keys))
+      continue;
+    for (const std::string& chip : tuned.chips) {
+      for (const auto& dims : tuned.head_dims) {
         if (fits(chip, dims)) return true;
       }
     }
   }
   const bool is_fp16 = call.input(0).scalar_type() == at::kHalf;
-  return features.empty() &&
+  return features.empty() && std::min(rows, keys) > kLongestShortSequence &&
          std::ranges::any_of(tables().asm_kernels, [&](const AsmKernel& kernel) {
            return kernel.is_backward && !kernel.has("no_residual") &&
                   (kernel.dtype == "fp16") == is_fp16 &&
@@ -51,10 +58,7 @@ bool wants_residual(const Call& call) {
     const at::Tensor& input = call.input(index);
     if (!wants_gradient(input) || input.dim() != (is_packed ? 3 : 4)) return false;
   }
-  return call.input(0).element_size() == 2 &&
-         is_long(is_packed ? call["max_seqlen_q"].toSymInt() : call.input(0).sym_size(2)) &&
-         is_long(is_packed ? call["max_seqlen_k"].toSymInt() : call.input(1).sym_size(2)) &&
-         has_one_pass_kernel(call);
+  return call.input(0).element_size() == 2 && has_one_pass_kernel(call);
 }
 
 }  // namespace sdpa_rocm

@@ -4,15 +4,17 @@ namespace sdpa_rocm {
 namespace {
 
 constexpr Backend kForceable[] = {Backend::Asm, Backend::Generated, Backend::Reference};
-constexpr int64_t kLargestHeadDim = 256;
+constexpr int64_t kLargestHeadDim = 576;
 // Keeps the kernels' 32-bit indices, and the grid of one head, in range.
 constexpr int64_t kLargestExtent = 1 << 28;
 
 std::optional<std::string> generated_refusal(const Problem& problem) {
   if (auto reason = architecture_refusal(*problem.gpu)) return reason;
-  if (std::max(problem.head_dim, problem.value_dim) > kLargestHeadDim) {
-    return c10::str("the head dimensions of query and value must be at most ", kLargestHeadDim,
-                    " on a GPU, got ", problem.head_dim, " and ", problem.value_dim);
+  const int64_t widest = problem.keys.paging ? kLargestDecodedHeadDim : kLargestHeadDim;
+  if (std::max(problem.head_dim, problem.value_dim) > widest) {
+    return c10::str("the head dimensions of query and value must be at most ", widest,
+                    problem.keys.paging ? " with pages" : "", " on a GPU, got ", problem.head_dim,
+                    " and ", problem.value_dim);
   }
   if (std::max({problem.heads, problem.queries.size, problem.keys.size}) > kLargestExtent) {
     return c10::str("Hq, Sq and Sk must be at most ", kLargestExtent, " on a GPU, got ",

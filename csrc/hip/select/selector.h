@@ -28,7 +28,8 @@ std::vector<std::pair<std::string, Refusal>> declined(const Problem& problem, co
 // second run must save what its first did.
 bool wants_residual(const Call& call);
 
-// Lets tests run the tuned or the portable kernels on calls of every size.
+// Lets tests run the tuned or the portable kernels on calls of every size. A negative number leaves
+// it to the kinds.
 int64_t exchange_fewest_tuned_rows(int64_t rows);
 
 }  // namespace sdpa_rocm

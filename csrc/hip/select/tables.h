@@ -23,6 +23,8 @@ enum class GridRule {
   Queue,          // as many as are resident at once. They take tiles from a queue, and start early.
   AfterQueue,     // several for each of those. They start early too.
   BiasTiles,      // one for each square tile of the bias
+  BiasRuns,       // one for each eighth of each run of a packed bias
+  Heads,          // one for each head of the query
   Splits,         // one for each split of the keys, for each tile of a key head's stacked rows
   OutputColumns,  // one for each run of columns of each row
   Ranks,          // one for each sequence if they are ranked, else one
@@ -34,12 +36,15 @@ using Names = std::vector<std::string>;
 struct Tuned {
   Names chips, dtypes, features, scorings, before, after;
   std::vector<std::pair<int64_t, int64_t>> head_dims;
+  int64_t fewest_rows, fewest_keys, most_keys, most_rows_or_visible;
+  bool adds_dq;
 };
 
 struct Kind {
   std::string name;
   GridRule grid;
   bool is_over_keys, is_backward;
+  bool depends_on_rows, depends_on_scores, depends_on_bias;
   std::optional<Tuned> tuned;
 };
 

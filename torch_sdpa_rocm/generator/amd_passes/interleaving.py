@@ -20,13 +20,13 @@ ROLES = {
     "read": r"= load .* addrspace\(3\)|@llvm\.amdgcn\.ds\.(read|load)\.tr",
     "write": r"^  store .* addrspace\(3\)",
     "copy": r"@llvm\.amdgcn\.(.*\.lds|asyncmark)\b",
-    "fetch": r"@llvm\.amdgcn\.raw\.ptr\.buffer\.load",
-    "atomic": r"@llvm\.amdgcn\.raw\.ptr\.buffer\.atomic",
-    "exponential": r"@llvm\.(amdgcn\.)?exp2",
+    "fetch": r"@llvm\.amdgcn\.raw\.ptr\.buffer\.load|= load .* addrspace\(1\)",
+    "atomic": r"@llvm\.amdgcn\.raw\.ptr\.buffer\.(atomic|store)",
+    "exponential": r"@llvm\.(amdgcn\.)?(exp2|rcp)",
     "renaming": r"= (insertelement|extractelement|extractvalue|shufflevector)"
     r"|= (bitcast|fneg|trunc|freeze|lshr)|= getelementptr .*, i32 \d+(,|$)",
     "arithmetic": r"= (?!load|atomic|cmpxchg|(tail )?call)"
-    r"|@llvm\.(fma|[su]m(in|ax)|maxnum|amdgcn\.(make|permlane|ds\.bpermute))",
+    r"|@llvm\.(fma|fabs|c(tpop|ttz)|[su]m(in|ax)|maxnum|amdgcn\.(make|permlane|ds\.bpermute))",
 }
 
 

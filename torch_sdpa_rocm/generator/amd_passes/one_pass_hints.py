@@ -2,7 +2,7 @@
 
 import re
 
-from ...kernels.chips import Chip
+from ...kernels.constants import Constants
 from .interleaving import ROLES, Pace, interleaved
 from .llvm_ir import UNPACKED, expect, with_attributes, with_names
 
@@ -39,11 +39,12 @@ def _interleaved_block(block: str, pace: Pace) -> str:
     return "\n".join([label, *phis, *interleaved(lines[len(phis) :], pace), branch])
 
 
-def with_hints(llvm_ir: str, chip: Chip) -> str:
+def with_hints(llvm_ir: str, C: Constants) -> str:
+    pace = PACES[C.chip.matrix, C.chip.matrix_version]
     blocks = with_names(_with_stores_of_high_halves(llvm_ir)).split("\n\n")
     places = [n for n, block in enumerate(blocks) if re.search(f"call .*{ROLES['product']}", block)]
     expect(places, "a block of matrix products")
     for place in places:
-        blocks[place] = _interleaved_block(blocks[place], PACES[chip.matrix, chip.matrix_version])
+        blocks[place] = _interleaved_block(blocks[place], pace)
     text = "\n\n".join([*blocks, DECLARATIONS])
     return with_attributes(text, UNPACKED | {"amdgpu-sched-strategy": None})

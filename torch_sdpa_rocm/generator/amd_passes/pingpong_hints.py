@@ -8,7 +8,7 @@ import re
 
 import triton
 
-from ...kernels.chips import Chip
+from ...kernels.constants import Constants
 from ..installed_triton import triton_version
 from .interleaving import ROLES, Pace, interleaved
 from .llvm_ir import UNPACKED, expect, with_attributes, with_names
@@ -22,6 +22,12 @@ READ, COPY, PRODUCT, EXPONENTIAL = (
     for role in ("read", "fetch", "product", "exponential")
 )
 PACE = Pace(gap=3, result=1, read=5, cover=3)  # the fastest on the cycle model
+ALONE = 4  # as in kernels/amd/fwd_pingpong.py
+PACES_ALONE = {
+    ("mfma", 3): Pace(gap=6, result=1, read=4, cover=1),
+    ("mfma", 4): Pace(gap=5, result=1, read=4, cover=1),
+    ("wmma", 3): Pace(gap=4, result=3, read=12, cover=2),
+}
 
 
 def _share(total: int, steps: int, step: int) -> int:
@@ -53,30 +59,34 @@ def _without_order_barriers(llvm_ir: str) -> str:
     return llvm_ir
 
 
-def _scheduled(llvm_ir: str, chip: Chip) -> str:
+def _scheduled(llvm_ir: str, C: Constants) -> str:
+    chip = C.chip
     regions = REGION_END.split(llvm_ir)
     # Each stage ends by setting the priority of the other.
-    weighs = [r for r in regions if "setprio(i16 1)" in r and EXPONENTIAL.search(r)]
+    weighs = [r for r in regions if "setprio(i16 1)" in r]
     multiplies = [r for r in regions if "setprio(i16 0)" in r and PRODUCT.search(r)]
-    expect(len(weighs) == 1, "one stage that ends with exponentials")
+    expect(len(weighs) == 1, "one stage that weighs")
     expect(len(multiplies) == 1, "one stage of matrix products")
     expect(READ.search(multiplies[0]), "LDS reads among the products")
     expect(COPY.search(multiplies[0]) or chip.async_copies == "tensor", "copies among the products")
 
+    pace = PACES_ALONE[chip.matrix, chip.matrix_version] if C.loops == ALONE else PACE
+
     def hinted(region: str) -> str:
         # Between WMMAs, LLVM's own scheduler does better with the groups than with a fixed order.
-        if region is multiplies[0] and chip.matrix == "mfma":
+        if region is multiplies[0] and (chip.matrix == "mfma" or C.loops == ALONE):
             first, *lines, last = region.splitlines()
-            return "\n".join([first, *interleaved(lines, PACE), last, ""])
+            return "\n".join([first, *interleaved(lines, pace), last, ""])
         calls = (f"  call void @{GROUP}(i32 {k}, i32 {n}, i32 0)\n" for k, n in _groups(region))
         return region + "".join(calls)
 
     return "".join(map(hinted, regions)) + f"\ndeclare void @{GROUP}(i32, i32, i32)\n"
 
 
-def _attributes(llvm_ir: str, chip: Chip) -> dict[str, str | None]:
-    # Accumulator registers would only add moves.
-    attributes = UNPACKED | {"amdgpu-agpr-alloc": "0"}
+def _attributes(llvm_ir: str, C: Constants) -> dict[str, str | None]:
+    chip, attributes = C.chip, dict(UNPACKED)
+    if C.loops != ALONE:  # Accumulator registers would only add moves.
+        attributes["amdgpu-agpr-alloc"] = "0"
     if (chip.matrix, triton_version()) == ("wmma", (3, 8)):  # Its scheduler would spill.
         is_off = getattr(triton.knobs.amd, "use_coexec_scheduler", None) is False
         expect('"coexec"' in llvm_ir or is_off, "the choice of the coexec scheduler")
@@ -86,11 +96,11 @@ def _attributes(llvm_ir: str, chip: Chip) -> dict[str, str | None]:
     return attributes
 
 
-def with_hints(llvm_ir: str, chip: Chip) -> str:
+def with_hints(llvm_ir: str, C: Constants) -> str:
     # A Triton that gives up on the stages says nothing, and leaves the barriers out of step.
     expect("llvm.amdgcn.s.setprio" in llvm_ir, "a loop that is split into stages")
-    if chip.async_copies == "tensor":
+    if C.chip.async_copies == "tensor":
         waits = sorted(re.findall(r"call .*wait\.tensorcnt\(i16 (\d+)", llvm_ir))
         expect(waits == ["0", "2", "2"], "the kernel's own counts in its waits for copies")
-    llvm_ir = _scheduled(with_names(_without_order_barriers(llvm_ir)), chip)
-    return with_attributes(llvm_ir, _attributes(llvm_ir, chip))
+    llvm_ir = _scheduled(with_names(_without_order_barriers(llvm_ir)), C)
+    return with_attributes(llvm_ir, _attributes(llvm_ir, C))

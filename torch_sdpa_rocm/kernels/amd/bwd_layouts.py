@@ -1,6 +1,6 @@
 """Where the backward kernel's tiles live. In LDS, lanes that are served together share no bank.
 
-It works on the transposed scores, so `C.tile_rows` counts keys and `C.tile_keys` counts rows.
+The names are those of a kernel over keys: `C.tile_rows` counts keys and `C.tile_keys` counts rows.
 """
 
 from triton.experimental import gluon
@@ -38,9 +38,12 @@ def by_key(C: Constants) -> gl.constexpr:
 
 @gluon.constexpr_function
 def by_column(C: Constants) -> gl.constexpr:
-    """Of dQ. Neighbouring lanes hold neighbouring columns, so that each atomic fills a sector."""
+    """Of dQ. Neighbouring lanes hold neighbouring columns, so that each atomic fills a sector.
+
+    For a store, each lane holds a run of them.
+    """
     across = WAVES_ACROSS.value
-    return _blocks(C, [C.waves // across, across], False)
+    return _blocks(C, [C.waves // across, across], not C.adds_dq)
 
 
 @gluon.constexpr_function
@@ -113,8 +116,8 @@ def score_grads_in_lds(C: Constants) -> gl.constexpr:
 def keys_in_lds(C: Constants) -> gl.constexpr:
     """One copy serves both of K's products."""
     if C.chip.matrix == "wmma":
-        return _by_key_in_lds(C.head_dim, C)
-    return in_lds(C.part_rows, C.head_dim, "keys", C)
+        return _by_key_in_lds(C.head_width, C)
+    return in_lds(C.part_rows, C.head_width, "keys", C)
 
 
 @gluon.constexpr_function
@@ -139,8 +142,9 @@ def holds_keys_for(summed: str, C: Constants) -> bool:
     """Whether K stays in registers for that product. The totals and V always do."""
     registers = 512 * 1024 // 4  # of a compute unit, on each chip
     pair = C.tile_rows * (C.head_dim + C.value_dim)
+    totals = pair if C.writes_dv else C.tile_rows * C.head_dim
     keys = C.tile_rows * C.head_dim // 2
     copies = max(C.waves // 4, 1)
-    needed = pair + pair // 2 + (keys * copies if summed == "keys" else 0)
+    needed = totals + pair // 2 + (keys * copies if summed == "keys" else 0)
     step = 2.5 * C.tile_rows * C.tile_keys  # scores, their gradients, and one of them rounded
     return needed + step <= 0.8 * registers

@@ -9,6 +9,7 @@ from triton.experimental.gluon.language.amd.cdna4 import async_copy
 from triton.experimental.gluon.language.amd.gfx1250 import tdm
 
 from ..common.tiles import Matrix
+from ..constants import Constants
 from . import layouts
 from .builtins import copy_to_lds
 
@@ -20,8 +21,7 @@ class Feed(NamedTuple):
 
 @gluon.jit
 def open_feed(matrix: Matrix, NAME: gl.constexpr, C: gl.constexpr) -> Feed:
-    gl.static_assert(C.stages == 4, "the kernel copies four tiles ahead")
-    shape: gl.constexpr = [C.stages, C.tile_keys, C.head_dim]
+    shape: gl.constexpr = [C.stages, C.tile_keys, layouts.width_of(NAME, C)]
     element: gl.constexpr = matrix.data.dtype.element_ty
     return Feed(matrix, gl.allocate_shared_memory(element, shape, layouts.in_lds(NAME, C)))
 
@@ -31,57 +31,77 @@ def _buffer(feed: Feed, tile: gl.tensor, C: gl.constexpr) -> gl.shared_memory_de
     return feed.ring.index((gl.to_tensor(tile).to(gl.uint32) % C.stages).to(gl.int32))
 
 
+@gluon.constexpr_function
+def _dim_of(name: str, C: Constants) -> int:
+    return C.head_dim if name == "keys" else C.value_dim
+
+
 @gluon.jit
 def _addresses(
-    matrix: Matrix, tile: gl.tensor, NAME: gl.constexpr, C: gl.constexpr
+    matrix: Matrix, first: gl.tensor, unseen: gl.tensor, NAME: gl.constexpr, C: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
+    """Rows and columns outside the matrix repeat the nearest, which costs less than a mask."""
     LAYOUT: gl.constexpr = layouts.in_flight(NAME, C)
-    # Rows past the end repeat the last one, which costs less than a mask and reads no padding.
-    first = gl.minimum(tile * C.tile_keys, matrix.rows - 1)
+    DIM: gl.constexpr = _dim_of(NAME, C)
+    first = gl.minimum(first, matrix.rows - 1)
     last = gl.minimum(matrix.rows - 1 - first, C.tile_keys) * matrix.row_stride
-    rows = gl.arange(0, C.tile_keys, gl.SliceLayout(1, LAYOUT)) * matrix.row_stride
-    columns = gl.arange(0, C.head_dim, gl.SliceLayout(0, LAYOUT))
-    offsets = gl.minimum(rows, last)[:, None] + columns[None, :]
+    rows = gl.arange(0, C.tile_keys, gl.SliceLayout(1, LAYOUT))
+    if unseen is not None:
+        rows = gl.maximum(rows, unseen)
+    columns = gl.arange(0, layouts.width_of(NAME, C), gl.SliceLayout(0, LAYOUT))
+    if columns.shape[0] > DIM:
+        columns = gl.minimum(columns & -8, DIM - 8) + (columns & 7)
+        columns = gl.max_contiguous(gl.multiple_of(columns, 8), 8)
+    offsets = gl.minimum(rows * matrix.row_stride, last)[:, None] + columns[None, :]
     return matrix.data + first.to(gl.int64) * matrix.row_stride, offsets
 
 
 @gluon.jit
-def start_copy(feed: Feed, tile: gl.tensor, NAME: gl.constexpr, C: gl.constexpr) -> gl.tensor:
-    """Returns what `land` needs."""
+def start_copy(
+    feed: Feed,
+    tile: gl.tensor,
+    first: gl.tensor,
+    NAME: gl.constexpr,
+    C: gl.constexpr,
+    unseen: gl.tensor = None,
+) -> gl.tensor:
+    """Of the rows from `first` on, without reading the `unseen` first. Gives what `land` needs."""
     matrix, held = feed.matrix, gl.to_tensor(0)
-    if C.chip.async_copies == "tensor":  # It reads zeros past the end.
+    if C.chip.async_copies == "tensor" and unseen is None:  # It reads zeros past the ends.
         # Triton 3.7 would turn a first row into an address in 32 bits.
-        first = gl.to_tensor(tile * C.tile_keys)
         source = tdm.make_tensor_descriptor(
             matrix.data + first.to(gl.int64) * matrix.row_stride,
-            [gl.maximum(matrix.rows - first, 0), C.head_dim],
+            [gl.maximum(matrix.rows - first, 0), _dim_of(NAME, C)],
             [matrix.row_stride, 1],
-            [C.tile_keys, C.head_dim],
+            [C.tile_keys, layouts.width_of(NAME, C)],
             layouts.in_lds(NAME, C),
         )
         tdm.async_load(source, [0, 0], _buffer(feed, tile, C))
     elif C.chip.async_copies == "direct":
-        corner, offsets = _addresses(matrix, tile, NAME, C)
-        copy_to_lds(_buffer(feed, tile, C), corner, offsets)
+        copy_to_lds(_buffer(feed, tile, C), *_addresses(matrix, first, unseen, NAME, C))
         async_copy.commit_group()
     else:
-        corner, offsets = _addresses(matrix, tile, NAME, C)
-        held = cdna3.buffer_load(corner, offsets)
+        held = cdna3.buffer_load(*_addresses(matrix, first, unseen, NAME, C))
     return held
 
 
 @gluon.jit
 def land(feed: Feed, tile: gl.tensor, held: gl.tensor, C: gl.constexpr) -> None:
-    if C.chip.async_copies == "none":
+    if len(held.shape) == 2:
         _buffer(feed, tile, C).store(held)
 
 
 @gluon.jit
 def refill(
-    feed: Feed, tile: gl.tensor, held: gl.tensor, NAME: gl.constexpr, C: gl.constexpr
+    feed: Feed,
+    tile: gl.tensor,
+    first: gl.tensor,
+    held: gl.tensor,
+    NAME: gl.constexpr,
+    C: gl.constexpr,
 ) -> gl.tensor:
     land(feed, tile - 1, held, C)
-    return start_copy(feed, tile, NAME, C)
+    return start_copy(feed, tile, first, NAME, C)
 
 
 @gluon.jit

@@ -2,19 +2,33 @@
 
 A step has two stages, with a barrier after each. The second half of the waves starts one stage
 late. So a buffer may be refilled only two stages after its last read, and a copy must be waited for
-two stages before its first.
+two stages before its first. `C.loops` says how the stages divide a step.
 """
+
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.amd import cdna3, warp_pipeline_stage
 
-from ..arguments import Batch, Residual, Rows, Scoring, symbol_of
-from ..common.bounds import key_span
+from ..arguments import Alibi, Batch, BiasCells, Dropout, Residual, Rows, Scoring, Sinks, symbol_of
+from ..common.alibi import HeadAlibi, add_alibi, alibi_of_head
+from ..common.bias_cells import (
+    Granules,
+    granules_of,
+    is_changed,
+    next_shown,
+    read_cells,
+    shown_part,
+)
+from ..common.bounds import KeySpan, key_span
+from ..common.dropout import HeadDropout, are_kept, dropout_of_head
+from ..common.gluon_scores import capped, softmax_scale, with_bias, without_bias
 from ..common.gluon_softmax import masked, rescale_if_needed, scale_rows, sums_by_lane
 from ..common.mask import row_is_live
 from ..common.residual import is_given, residual_of, residual_rows
-from ..common.schedule import key_rows, logsumexps_of_tile, query_rows, work_tile_at
+from ..common.schedule import WorkTile, key_rows, logsumexps_of_tile, query_rows, work_tile_at
+from ..common.sinks import sink_of_head
 from ..common.softmax import (
     Rescale,
     Softmax,
@@ -26,7 +40,20 @@ from ..common.softmax import (
 from ..common.tiles import Matrix
 from . import layouts
 from .feed import await_copies, land, open_feed, read, refill, start_copy
-from .products import narrow, product
+from .products import narrow, product, product_to, within, without_spare_columns
+
+SHARED = gl.constexpr(1)  # The stage that weighs refills V and reads K.
+LEAN = gl.constexpr(2)  # It does no work on memory, since it is the longer one.
+LATE = gl.constexpr(3)  # As that, but K is read as it is used, which spares registers and a buffer.
+ALONE = gl.constexpr(4)  # As that, for one wave to a SIMD: its products hide its own exponentials.
+
+
+class Modifiers(NamedTuple):
+    scoring: Scoring
+    cells: BiasCells
+    granules: Granules
+    alibi: HeadAlibi
+    dropout: HeadDropout
 
 
 @gluon.jit
@@ -35,12 +62,29 @@ def _zeros(WIDTH: gl.constexpr, C: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def _rows(C: gl.constexpr) -> gl.tensor:
+    return gl.arange(0, C.tile_rows, layouts.along(0, C))
+
+
+@gluon.jit
+def _columns(C: gl.constexpr) -> gl.tensor:
+    return gl.arange(0, C.tile_keys, layouts.along(1, C))
+
+
+@gluon.jit
 def _offsets_and_mask(
-    matrix: Matrix, LAYOUT: gl.constexpr, C: gl.constexpr
+    matrix: Matrix, DIM: gl.constexpr, WIDTH: gl.constexpr, LAYOUT: gl.constexpr, C: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     rows = gl.arange(0, C.tile_rows, gl.SliceLayout(1, LAYOUT))[:, None]
-    columns = gl.arange(0, C.head_dim, gl.SliceLayout(0, LAYOUT))[None, :]
-    return rows * matrix.row_stride + columns, rows < matrix.rows
+    columns = gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
+    return rows * matrix.row_stride + columns, within(rows < matrix.rows, columns, DIM)
+
+
+@gluon.jit
+def _store(matrix: Matrix, tile: gl.tensor, C: gl.constexpr) -> None:
+    LAYOUT: gl.constexpr = layouts.in_rows(C)
+    offsets, mask = _offsets_and_mask(matrix, C.value_dim, C.value_width, LAYOUT, C)
+    cdna3.buffer_store(gl.convert_layout(tile, LAYOUT), matrix.data, offsets, mask)
 
 
 @gluon.jit
@@ -51,10 +95,155 @@ def _sums_by_lane(weights: gl.tensor, C: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def _rescaled(state: Softmax, rescale: Rescale, C: gl.constexpr) -> Softmax:
     gl.static_assert(C.tile_rows == 32 * C.waves, "a lane must hold at most two rows")
-    total = scale_rows(state.weighted_values, rescale.alpha, layouts.held_by_lane(C.head_dim, C))
+    total = scale_rows(state.weighted_values, rescale.alpha, layouts.held_by_lane(C.value_width, C))
     BY_ROW: gl.constexpr = gl.SliceLayout(1, state.row_sum.type.layout)
     alpha = gl.convert_layout(rescale.alpha, BY_ROW, assert_trivial=True)
     return Softmax(rescale.row_max, state.row_sum * alpha[:, None], total)
+
+
+@gluon.jit
+def _scores(
+    queries: gl.tensor, key_tile: gl.tensor, scoring: Scoring, C: gl.constexpr
+) -> gl.tensor:
+    products = product_to(C.head_dim, queries, key_tile, _zeros(C.tile_keys, C), C)
+    return capped(products, scoring, C) if C.loops == ALONE else products
+
+
+@gluon.jit
+def _read_bias(of: Modifiers, work: WorkTile, first_key: gl.tensor, C: gl.constexpr) -> gl.tuple:
+    return read_cells(of.cells, work, work.head, _rows(C), first_key, _columns(C), C)
+
+
+@gluon.jit
+def _modified(
+    scores: gl.tensor,
+    bias: gl.tuple,
+    of: Modifiers,
+    work: WorkTile,
+    span: KeySpan,
+    first_key: gl.tensor,
+    C: gl.constexpr,
+) -> gl.tensor:
+    LANE_BITS: gl.constexpr = layouts.lane_bits(C)
+    rows = work.first + _rows(C)
+    if C.loops != ALONE:
+        scores = capped(scores, of.scoring, C)
+    if not C.has_bias:
+        scores = without_bias(scores, of.scoring, C)
+    elif is_changed(of.granules, first_key):
+        scores = with_bias(scores, bias, first_key, of.scoring, LANE_BITS, C)
+    else:
+        scores = without_bias(scores, of.scoring, C)
+    scores = add_alibi(scores, of.alibi, rows, first_key, _columns(C), C, False, LANE_BITS)
+    return masked(scores, work.sequence, span, rows, first_key, LANE_BITS)
+
+
+@gluon.jit
+def _weigh(
+    scores: gl.tensor,
+    rescale: Rescale,
+    of: Modifiers,
+    work: WorkTile,
+    first_key: gl.tensor,
+    DTYPE: gl.constexpr,
+    C: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    """The weights as the second product takes them, and their sums before dropout."""
+    weights = exp_scores(rescale, scores, True)
+    sums = _sums_by_lane(weights, C)
+    if C.dropout:
+        kept = are_kept(of.dropout, work.first + _rows(C), first_key, _columns(C), False)
+        weights = gl.where(kept, weights, 0.0)
+    return gl.convert_layout(narrow(weights, DTYPE, C), layouts.operand("weights", C)), sums
+
+
+@gluon.jit
+def _visit_keys(
+    state: Softmax,
+    query: Rows,
+    key: Rows,
+    value: Rows,
+    key_head: gl.tensor,
+    of: Modifiers,
+    work: WorkTile,
+    span: KeySpan,
+    steps: gl.tensor,
+    C: gl.constexpr,
+) -> tuple[Softmax, gl.tensor]:
+    """Also gives each row's highest score, which the state's maximum lags."""
+    AHEAD: gl.constexpr = 3 if C.loops >= LATE else 4  # K's copies; V's are 2 ahead
+    IN_REGISTERS: gl.constexpr = C.loops >= LATE and C.chip.async_copies == "none"
+    gl.static_assert(C.stages == AHEAD - IN_REGISTERS, "the rings must hold the tiles ahead")
+    scale, top, begin = softmax_scale(of.scoring, C), state.row_max, span.begin
+    firsts = (begin,)
+    for _ in gl.static_range(AHEAD):
+        firsts += (next_shown(of.granules, firsts[len(firsts) - 1] + C.tile_keys, span.end, C),)
+
+    source = query_rows(query, work, work.head, work.first, work.sequence.query_length)
+    OF_QUERIES: gl.constexpr = layouts.operand("queries", C)
+    places, live = _offsets_and_mask(source, C.head_dim, C.head_width, OF_QUERIES, C)
+    keys = open_feed(key_rows(key, work, key_head, begin * 0, span.end), "keys", C)
+    values = open_feed(key_rows(value, work, key_head, begin * 0, span.end), "values", C)
+    unseen = span.first - begin if C.key_alignment > 1 else None
+    early_keys = (start_copy(keys, 0, begin, "keys", C, unseen),)
+    queries = cdna3.buffer_load(source.data, places, live)
+    for tile in gl.static_range(1, AHEAD - 1):
+        early_keys += (start_copy(keys, tile, firsts[tile], "keys", C),)
+    first_values = start_copy(values, 0, begin, "values", C, unseen)
+    held_values = start_copy(values, 1, firsts[1], "values", C)
+    held_keys = start_copy(keys, AHEAD - 1, firsts[AHEAD - 1], "keys", C)
+    bias = _read_bias(of, work, begin, C) if C.has_bias else (begin,)
+    for tile in gl.static_range(AHEAD - 1):
+        land(keys, tile, early_keys[tile], C)
+    land(values, 0, first_values, C)
+    await_copies(2, C)
+    gl.barrier()
+    scores = _scores(queries, read(keys, 0, "keys", C), of.scoring, C)
+    rescale = rescale_to(state.row_max, state.row_max, scale, True)
+    if C.loops == LEAN:
+        key_tile = read(keys, 1, "keys", C)
+
+    for step in range(steps):
+        with warp_pipeline_stage("weigh", priority=0):
+            if not C.has_bias:
+                firsts = gl.tuple([])
+                for ahead in gl.static_range(AHEAD + 1):
+                    firsts += (begin + (step + ahead) * C.tile_keys,)
+            if C.loops == SHARED:
+                held_values = refill(values, step + 2, firsts[2], held_values, "values", C)
+            scores = _modified(scores, bias, of, work, span, firsts[0], C)
+            if C.has_bias:  # noqa: SIM102  (the outer test is at compile time)
+                if is_changed(of.granules, firsts[1]):
+                    bias = _read_bias(of, work, firsts[1], C)
+            tile_max = gl.max(scores, 1)
+            top = gl.maximum(top, tile_max)
+            rescale = rescale_if_needed(rescale, tile_max, scale)
+            state = _rescaled(state, rescale, C)
+            if C.loops == SHARED:
+                key_tile = read(keys, step + 1, "keys", C)
+            if C.loops != ALONE:
+                used, sums = _weigh(scores, rescale, of, work, firsts[0], queries.dtype, C)
+                row_sum = state.row_sum + sums
+        with warp_pipeline_stage("multiply", priority=1):
+            if C.loops == ALONE:
+                used, sums = _weigh(scores, rescale, of, work, firsts[0], queries.dtype, C)
+                row_sum = state.row_sum + sums
+            if C.loops >= LATE:
+                key_tile = read(keys, step + 1, "keys", C)
+            scores = _scores(queries, key_tile, of.scoring, C)
+            if C.loops != SHARED:
+                held_values = refill(values, step + 2, firsts[2], held_values, "values", C)
+            held_keys = refill(keys, step + AHEAD, firsts[AHEAD], held_keys, "keys", C)
+            total = product(used, read(values, step, "values", C), state.weighted_values, C)
+            if C.loops == LEAN:
+                key_tile = read(keys, step + 2, "keys", C)
+            state = Softmax(state.row_max, row_sum, total)
+            following = next_shown(of.granules, firsts[AHEAD] + C.tile_keys, span.end, C)
+            firsts = firsts[1:] + (following,)
+        await_copies(2, C)
+    await_copies(0, C)
+    gl.barrier()  # The output goes through the rings' memory.
+    return state, top
 
 
 @gluon.jit(repr=symbol_of)
@@ -67,93 +256,46 @@ def fwd_pingpong(
     residual: Residual,
     batch: Batch,
     scoring: Scoring,
+    bias_cells: BiasCells,
+    dropout: Dropout,
+    alibi: Alibi,
+    sinks: Sinks,
     C: gl.constexpr,
 ) -> None:
-    shape = batch.shape
+    shape, scale = batch.shape, softmax_scale(scoring, C)
     work = work_tile_at(gl.program_id(0), batch, batch.grid, False, C)
     sequence, head, first_row = work.sequence, work.head, work.first
-    span = key_span(sequence, first_row, C.tile_rows, C.tile_keys, 1)
-    rows = first_row + gl.arange(0, C.tile_rows, layouts.along(0, C))
+    granules = granules_of(bias_cells, work, head, 1, C)
+    span = key_span(sequence, first_row, C.tile_rows, C.tile_keys, C.key_alignment)
+    span, steps = shown_part(span, granules, C)
     state = Softmax(
         gl.full([C.tile_rows], float("-inf"), gl.float32, layouts.along(0, C)),
         gl.zeros_like(_sums_by_lane(_zeros(C.tile_keys, C), C)),
-        _zeros(C.head_dim, C),
+        _zeros(C.value_width, C),
     )
-
-    top = state.row_max  # That one lags.
-
+    top = state.row_max
     if span.begin != span.end:
-        source = query_rows(query, work, head, first_row, sequence.query_length)
-        places, live = _offsets_and_mask(source, layouts.operand("queries", C), C)
+        of = Modifiers(
+            scoring,
+            bias_cells,
+            granules,
+            alibi_of_head(alibi, batch, sequence, work.number, head, scale, C),
+            dropout_of_head(dropout, work.number, head, C),
+        )
         key_head = head // shape.heads_per_key_head
-        keys = open_feed(key_rows(key, work, key_head, span.begin, span.end), "keys", C)
-        values = open_feed(key_rows(value, work, key_head, span.begin, span.end), "values", C)
-        first_keys = start_copy(keys, 0, "keys", C)
-        queries = cdna3.buffer_load(source.data, places, live)
-        second_keys = start_copy(keys, 1, "keys", C)
-        third_keys = start_copy(keys, 2, "keys", C)
-        first_values = start_copy(values, 0, "values", C)
-        held_values = start_copy(values, 1, "values", C)
-        held_keys = start_copy(keys, 3, "keys", C)
-        land(keys, 0, first_keys, C)
-        land(keys, 1, second_keys, C)
-        land(keys, 2, third_keys, C)
-        land(values, 0, first_values, C)
-        await_copies(2, C)
-        gl.barrier()
-        scores = product(queries, read(keys, 0, "keys", C), _zeros(C.tile_keys, C), C)
-        rescale = rescale_to(state.row_max, state.row_max, scoring.scale, True)
-        # Where weighing is the longer stage, it does no work on memory.
-        LEAN: gl.constexpr = C.loops == 2
-        if LEAN:
-            key_tile = read(keys, 1, "keys", C)
-
-        for tile in range(gl.cdiv(span.end - span.begin, C.tile_keys)):
-            with warp_pipeline_stage("weigh", priority=0):
-                if not LEAN:
-                    held_values = refill(values, tile + 2, held_values, "values", C)
-                first_key = span.begin + tile * C.tile_keys
-                scores = masked(scores, sequence, span, rows, first_key, layouts.lane_bits(C))
-                tile_max = gl.max(scores, 1)
-                top = gl.maximum(top, tile_max)
-                rescale = rescale_if_needed(rescale, tile_max, scoring.scale)
-                state = _rescaled(state, rescale, C)
-                if not LEAN:
-                    key_tile = read(keys, tile + 1, "keys", C)
-                weights = exp_scores(rescale, scores, True)
-                row_sum = state.row_sum + _sums_by_lane(weights, C)
-                used = gl.convert_layout(
-                    narrow(weights, queries.dtype, C), layouts.operand("weights", C)
-                )
-            with warp_pipeline_stage("multiply", priority=1):
-                scores = product(queries, key_tile, _zeros(C.tile_keys, C), C)
-                if LEAN:
-                    held_values = refill(values, tile + 2, held_values, "values", C)
-                held_keys = refill(keys, tile + 4, held_keys, "keys", C)
-                total = product(used, read(values, tile, "values", C), state.weighted_values, C)
-                if LEAN:
-                    key_tile = read(keys, tile + 2, "keys", C)
-                state = Softmax(state.row_max, row_sum, total)
-            await_copies(2, C)
-        await_copies(0, C)
-        gl.barrier()  # The output goes through the rings' memory.
+        state, top = _visit_keys(state, query, key, value, key_head, of, work, span, steps, C)
 
     joined = gl.convert_layout(gl.sum(state.row_sum, 1), layouts.along(0, C), assert_trivial=True)
-    state = Softmax(state.row_max, joined, state.weighted_values)
+    total = without_spare_columns(state.weighted_values, C.value_dim)
+    state = Softmax(state.row_max, joined, total * dropout.rescale if C.dropout else total)
     DTYPE: gl.constexpr = output.data.dtype.element_ty
-    largest = largest_weight(top, state.row_max, scoring.scale)
+    largest = largest_weight(top, state.row_max, scale, True)
     surplus = narrow(largest, DTYPE, C).to(gl.float32) - largest
-    is_live = row_is_live(rows, sequence.query_length)
-    exact, row_logsumexps = finish_softmax(state, scoring.scale, is_live, surplus)
-    outputs = query_rows(output, work, head, first_row, work.queries)
+    rows = first_row + _rows(C)
+    is_live, sink = row_is_live(rows, sequence.query_length), sink_of_head(sinks, head)
+    exact, row_logsumexps = finish_softmax(state, scale, is_live, surplus, sink)
     rounded = exact.to(DTYPE)
-    result = gl.convert_layout(rounded, layouts.in_rows(C))
-    offsets, mask = _offsets_and_mask(outputs, result.type.layout, C)
-    cdna3.buffer_store(result, outputs.data, offsets, mask)
-    logsumexps = logsumexps_of_tile(logsumexp, work, shape)
-    gl.store(logsumexps + (rows - first_row), row_logsumexps, rows < work.queries)
+    _store(query_rows(output, work, head, first_row, work.queries), rounded, C)
+    gl.store(logsumexps_of_tile(logsumexp, work, shape) + _rows(C), row_logsumexps, rows < work.queries)
     if is_given(residual):
-        kept = residual_rows(residual, work, first_row, shape, C)
-        steps = gl.convert_layout(residual_of(exact, rounded), layouts.in_rows(C))
-        kept_offsets, kept_mask = _offsets_and_mask(kept, steps.type.layout, C)
-        cdna3.buffer_store(steps, kept.data, kept_offsets, kept_mask)
+        _store(residual_rows(residual, work, first_row, shape, C), residual_of(exact, rounded), C)

@@ -40,9 +40,14 @@ def operand(name: str, C: Constants) -> gl.constexpr:
 
 
 @gluon.constexpr_function
+def width_of(name: str, C: Constants) -> int:
+    return C.head_width if name == "keys" else C.value_width
+
+
+@gluon.constexpr_function
 def in_lds(name: str, C: Constants) -> gl.constexpr:
     """Of a `[keys, D]` tile, such that the lanes that LDS serves together use different banks."""
-    width = C.head_dim
+    width = width_of(name, C)
     if C.chip.async_copies == "tensor":  # The tensor mover can pad, but not swizzle.
         padding = 8 if name == "keys" else 16
         return gl.PaddedSharedLayout.with_identity_for(
@@ -52,8 +57,9 @@ def in_lds(name: str, C: Constants) -> gl.constexpr:
     columns = [[0, step] for step in powers(width)]
     if C.chip.async_copies == "direct":
         # One copy fills 1 KiB with no gap, so the rows in it are not neighbours.
-        near = 6 - len(powers(512 // width))
-        bases = columns + keys[near:6] + keys[:near] + keys[6:]
+        far = min(len(keys), 6)
+        near = far - len(powers(512 // width))
+        bases = columns + keys[near:far] + keys[:near] + keys[far:]
         padding = 8 if name == "keys" else 32
         return gl.PaddedSharedLayout([[512, padding]], bases, [], [C.tile_keys, width])
     if name == "keys":
@@ -72,20 +78,20 @@ def in_flight(name: str, C: Constants) -> gl.constexpr:
     if C.chip.async_copies == "direct":
         bases, lanes_end = in_lds(name, C).offset_bases, 9
         waves_end = lanes_end + len(powers(C.waves))
-        registers, shape = bases[:3] + bases[waves_end:], [C.tile_keys, C.head_dim]
+        registers, shape = bases[:3] + bases[waves_end:], [C.tile_keys, width_of(name, C)]
         return gl.DistributedLinearLayout(
             registers, bases[3:lanes_end], bases[lanes_end:waves_end], [], shape
         )
     lanes = C.chip.wave_size
     held = [4, 2] if name == "values" else [1, 8]
-    across = min(C.head_dim // held[1], lanes)
+    across = min(width_of(name, C) // held[1], lanes)
     return gl.BlockedLayout(held, [lanes // across, across], [C.waves, 1], [1, 0])
 
 
 @gluon.constexpr_function
 def in_rows(C: Constants) -> gl.constexpr:
     """Of the output on its way to memory, which takes whole rows best."""
-    lanes, across = C.chip.wave_size, C.head_dim // 8
+    lanes, across = C.chip.wave_size, C.value_width // 8
     return gl.BlockedLayout([1, 8], [lanes // across, across], [C.waves, 1], [1, 0])
 
 

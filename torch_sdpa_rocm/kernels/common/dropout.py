@@ -1,4 +1,9 @@
-"""Which weights dropout keeps. docs/operators.md gives the layout, which all backends share."""
+"""Which weights dropout keeps. docs/operators.md gives the layout, which all backends share.
+
+Each block of 16 rows and 16 keys draws one number, and each of its weights multiplies that by the
+factor of its place. A lane's places are the same in every block, whichever way the scores lie, so a
+weight costs one 24-bit multiplication.
+"""
 
 from typing import NamedTuple
 
@@ -7,67 +12,75 @@ import triton.language as tl
 
 from ..arguments import Dropout
 
-PHILOX_MULTIPLIER = tl.constexpr(0xD256D193)
-PHILOX_KEY_STEP = tl.constexpr(0x9E3779B9)
+STEP = tl.constexpr(0x9E3779B9)
+# From here on, no two of the 256 factors are in a simple ratio, which would tie their places.
+FIRST_PLACE = tl.constexpr(0x194000)
 
 
 class HeadDropout(NamedTuple):
-    key: tl.tensor
-    salt: tl.tensor
+    row_key: tl.tensor
+    column_key: tl.tensor
     threshold: tl.tensor
     rescale: tl.tensor
 
 
 @triton.jit
-def _philox(low: tl.tensor, high: tl.tensor, key: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Philox2x32-10."""
-    for _ in tl.static_range(10):
-        product = low.to(tl.uint64) * PHILOX_MULTIPLIER
-        low, high = (product >> 32).to(tl.uint32) ^ key ^ high, product.to(tl.uint32)
-        key += PHILOX_KEY_STEP
-    return low, high
+def _mix(word: tl.tensor) -> tl.tensor:
+    """MurmurHash3's finaliser."""
+    word = (word ^ word >> 16) * 0x85EBCA6B
+    word = (word ^ word >> 13) * 0xC2B2AE35
+    return word ^ word >> 16
+
+
+@triton.jit
+def heads_later(dropout: HeadDropout, heads: tl.tensor) -> HeadDropout:
+    return HeadDropout(dropout.row_key + heads.to(tl.uint32) * STEP, *dropout[1:])
 
 
 @triton.jit
 def dropout_of_head(
     dropout: Dropout, batch: tl.tensor, head: tl.tensor, C: tl.constexpr
 ) -> HeadDropout:
-    key, salt = head.to(tl.uint32), batch.to(tl.uint32)
+    row_key, column_key = batch.to(tl.uint32), batch.to(tl.uint32)
     if C.dropout:
-        for word in tl.static_range(2):
-            key, salt = _philox(key, salt, tl.load(dropout.seed + word).to(tl.uint32))
-    return HeadDropout(key, salt, dropout.threshold.to(tl.uint32), dropout.rescale)
+        low, high = tl.load(dropout.seed).to(tl.uint32), tl.load(dropout.seed + 1).to(tl.uint32)
+        row_key = _mix(low + _mix(high + (row_key + 1) * STEP))
+        column_key = _mix(high + row_key)
+    first = HeadDropout(row_key, column_key, dropout.threshold.to(tl.uint32), dropout.rescale)
+    return heads_later(first, head)
 
 
 @triton.jit
-def _twice_each(values: tl.tensor) -> tl.tensor:
-    """Unlike with `& -2`, LLVM sees that the two are one value."""
-    return tl.broadcast_to(values[:, None], values.shape[0], 2).reshape(2 * values.shape[0])
+def are_kept(
+    dropout: HeadDropout,
+    own: tl.tensor,
+    first: tl.tensor,
+    columns: tl.tensor,
+    TRANSPOSED: tl.constexpr,
+) -> tl.tensor:
+    """Of the `own` rows and the keys `first + columns`, or the opposite. 16 divides `first`."""
+    own, columns = own.to(tl.uint32), columns.to(tl.uint32)
+    own_key = dropout.column_key if TRANSPOSED else dropout.row_key
+    other_key = dropout.row_key if TRANSPOSED else dropout.column_key
+    down = _mix(own_key + (own >> 4)) | 1
+    across = _mix(other_key + (first.to(tl.uint32) >> 4) + (columns >> 4)) | 1
+    own, columns = (own & 15)[:, None], (columns & 15)[None, :]
+    places = columns * 16 + own if TRANSPOSED else own * 16 + columns
+    factors = _mix(places + FIRST_PLACE) >> 8 & 0xFFFF00 | 0x800100
+    return (down[:, None] * across[None, :] >> 8) * factors >= dropout.threshold
 
 
 @triton.jit
 def through_dropout(
     tile: tl.tensor,
     dropout: HeadDropout,
-    first_row: tl.tensor,
-    first_key: tl.tensor,
+    own: tl.tensor,
+    first: tl.tensor,
     C: tl.constexpr,
     TRANSPOSED: tl.constexpr = False,
 ) -> tl.tensor:
-    """Drops and rescales weights, or their gradients. The first row and key must be even.
-
-    One draw serves two rows and two keys. In every matrix layout a lane holds both columns of a
-    pair, and the compiler then draws once for them.
-    """
+    """Drops and rescales weights, or their gradients."""
     if C.dropout:
-        down, across = tl.arange(0, tile.shape[0])[:, None], tl.arange(0, tile.shape[1])[None, :]
-        rows, keys = (across, down) if TRANSPOSED else (down, across)
-        pairs_across = _twice_each(2 * tl.arange(0, tile.shape[1] // 2))[None, :]
-        row_pairs = first_row + (pairs_across if TRANSPOSED else down & -2)
-        key_pairs = first_key + (down & -2 if TRANSPOSED else pairs_across)
-        low, high = tl.broadcast(key_pairs.to(tl.uint32), row_pairs.to(tl.uint32) ^ dropout.salt)
-        low, high = _philox(low, high, dropout.key)
-        number = tl.where(rows & 1 == 0, low, high)
-        number = tl.where(keys & 1 == 0, number, (number << 16) | (number >> 16))
-        tile = tl.where(number >= dropout.threshold, tile * dropout.rescale, 0.0)
+        kept = are_kept(dropout, own, first, tl.arange(0, tile.shape[1]), TRANSPOSED)
+        tile = tl.where(kept, tile * dropout.rescale, 0.0)
     return tile

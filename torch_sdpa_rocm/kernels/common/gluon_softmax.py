@@ -85,13 +85,13 @@ def _moved_if_needed(
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
     alpha = gl.to_tensor(1.0)
     if outgrows(row_max, tile_max, scale):
-        row_max, alpha, row_scale, shift = rescale_to(tile_max, row_max, scale, True)
+        row_max, alpha, row_scale, shift = rescale_to(tile_max, row_max, scale, True, True)
     return row_max, alpha, row_scale, shift
 
 
 @gluon.jit
 def rescale_if_needed(last: Rescale, tile_max: gl.tensor, scale: gl.tensor) -> Rescale:
-    """As `conditional_rescale`, but a wave skips its arithmetic unless some row's maximum moves."""
+    """As `conditional_rescale`, but tracked. A wave skips it unless some row's maximum moves."""
     return Rescale(
         *gl.map_elementwise(_moved_if_needed, last.row_max, last.scale, last.shift, tile_max, scale)
     )

@@ -13,8 +13,10 @@ from ..arguments import Residual, Rows, Scoring, Shape, StridedValues
 from .residual import UNKNOWN, is_given, residual_rows, restored, stored_at
 from .schedule import WorkTile, logsumexps_of_tile, query_rows
 from .scores import softmax_scale
+from .sinks import rows_with_keys
+from .slices import WIDEST, Held, from_column
 from .softmax import LOG2_E
-from .tiles import load_tile
+from .tiles import Matrix, load_tile
 
 
 class Saved(NamedTuple):
@@ -30,7 +32,8 @@ class Saved(NamedTuple):
 class LseDelta(NamedTuple):
     """The logsumexp in two parts, since a huge shift would absorb the other, and the delta.
 
-    A row that is padded or saw no key has shift +inf and delta 0, so its weights are 0.
+    A row that is padded or saw no key has shift +inf, so its weights are 0. Its delta is 0 too,
+    unless it has a sink.
     """
 
     shift: tl.tensor  # a score
@@ -60,9 +63,13 @@ def load_logsumexp_grads(grads: StridedValues, work: WorkTile, ROWS: tl.constexp
 
 
 @triton.jit
+def live_rows(tensor: Rows, work: WorkTile) -> Matrix:
+    return query_rows(tensor, work, work.head, work.first, work.sequence.query_length)
+
+
+@triton.jit
 def load_live_rows(tensor: Rows, work: WorkTile, WIDTH: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    rows = query_rows(tensor, work, work.head, work.first, work.sequence.query_length)
-    return load_tile(rows, 0, C.tile_rows, WIDTH, True)
+    return load_tile(live_rows(tensor, work), 0, C.tile_rows, WIDTH, True)
 
 
 @triton.jit
@@ -78,26 +85,54 @@ def load_residual(saved: Saved, work: WorkTile, shape: Shape, C: tl.constexpr) -
 
 
 @triton.jit
-def lse_delta_without_keys(ROWS: tl.constexpr) -> LseDelta:
-    zeros = tl.zeros([ROWS], tl.float32)
-    return LseDelta(tl.full([ROWS], float("inf"), tl.float32), zeros, zeros)
+def lse_delta_without_keys(saved: Saved, work: WorkTile, shape: Shape, C: tl.constexpr) -> LseDelta:
+    has_sink = load_logsumexps(saved, work, shape, C.tile_rows) != float("-inf")
+    delta = tl.where(has_sink, -load_logsumexp_grads(saved.grad_logsumexp, work, C.tile_rows), 0.0)
+    return LseDelta(tl.full(delta.shape, float("inf"), tl.float32), tl.zeros_like(delta), delta)
+
+
+@triton.jit
+def _sum_outputs(
+    saved: Saved, grads: Held, work: WorkTile, shape: Shape, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's `sum(output * dO)`, and its largest output."""
+    if C.is_wide:
+        sums, largest = tl.zeros([C.tile_rows], tl.float32), tl.zeros([C.tile_rows], tl.float32)
+        for first in tl.static_range(0, C.value_dim, WIDEST):
+            rows = from_column(live_rows(saved.output, work), first)
+            outputs = load_tile(rows, 0, C.tile_rows, min(WIDEST, C.value_dim - first), True)
+            rows = from_column(grads, first)
+            part = load_tile(rows, 0, C.tile_rows, min(WIDEST, C.value_dim - first), True)
+            sums += tl.sum(outputs.to(tl.float32) * part, 1)
+            largest = tl.maximum(largest, tl.max(tl.abs(outputs.to(tl.float32)), 1))
+    else:
+        outputs = load_live_rows(saved.output, work, C.value_dim, C)
+        if C.has_residual:
+            steps = load_residual(saved, work, shape, C)
+            outputs = restored(outputs, tl.where(steps == UNKNOWN, 0, steps))
+        outputs = outputs.to(tl.float32)
+        sums, largest = tl.sum(outputs * grads, 1), tl.max(tl.abs(outputs), 1)
+    return sums, largest
 
 
 @triton.jit
 def compute_lse_delta(
-    saved: Saved, grads: tl.tensor, work: WorkTile, scoring: Scoring, shape: Shape, C: tl.constexpr
+    saved: Saved,
+    grads: Held,
+    sink: tl.tensor,
+    work: WorkTile,
+    scoring: Scoring,
+    shape: Shape,
+    C: tl.constexpr,
 ) -> LseDelta:
     logsumexps = load_logsumexps(saved, work, shape, C.tile_rows)
-    has_keys = logsumexps != float("-inf")
-    outputs = load_live_rows(saved.output, work, C.value_dim, C)
-    if C.has_residual:
-        steps = load_residual(saved, work, shape, C)
-        outputs = restored(outputs, tl.where(steps == UNKNOWN, 0, steps))
+    sums, largest = _sum_outputs(saved, grads, work, shape, C)
+    has_keys = rows_with_keys(logsumexps, sink, largest)
     direct = load_logsumexp_grads(saved.grad_logsumexp, work, C.tile_rows)
     return LseDelta(
         tl.where(has_keys, tl.div_rn(logsumexps, softmax_scale(scoring, C)), float("inf")),
         tl.zeros_like(logsumexps),
-        tl.where(has_keys, tl.sum(outputs.to(tl.float32) * grads, 1) - direct, 0.0),
+        tl.where(logsumexps != float("-inf"), tl.where(has_keys, sums, 0.0) - direct, 0.0),
     )
 
 

@@ -5,11 +5,14 @@ workgroup that writes deltas also writes a flag, and the portable kernels follow
 once unless the flags say that the pass must be redone.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from ..arguments import Batch, FloatRows, RedoFlags, RowValues, Scoring, Shape
+from ..arguments import Batch, Bias, Dropout, FloatRows, RedoFlags, Rows, RowValues, Shape, Sinks
 from .gradients import (
+    LseDelta,
     Saved,
     largest_sound_logsumexp,
     load_live_rows,
@@ -17,9 +20,11 @@ from .gradients import (
     load_logsumexps,
     load_residual,
     lse_delta_of_head,
+    store_lse_delta,
 )
 from .residual import UNKNOWN, restored
 from .schedule import WorkTile, query_rows, tiles_per_head, values_of_head
+from .sinks import has_sinks, rows_with_keys, sink_of_head
 from .softmax import LOG2_E
 from .tiles import store_tile, zero_tile
 
@@ -33,6 +38,42 @@ UNSOUND = tl.constexpr(4)
 WORDS_AT_ONCE = tl.constexpr(2048)
 
 
+class Extras(NamedTuple):
+    """What a call may have beyond a plain one's arguments. Each is told apart at run time."""
+
+    query: Rows
+    bias: Bias
+    dropout: Dropout
+    sinks: Sinks
+    lse_delta: tl.tensor  # for the gradients of the bias and the sinks
+
+
+@triton.constexpr_function
+def sums_stride(head_dim: int) -> int:
+    """Of dQ's fp32 buffer, as `csrc/hip/backends/generated/passes.cpp` allocates it."""
+    return -(-head_dim // 16) * 16
+
+
+@triton.jit
+def _is_one_value(exact: tl.tensor, dropout: Dropout, DTYPE: tl.constexpr) -> tl.tensor:
+    """Whether a row of the output is one of V, which dropout has scaled."""
+    values = exact * (1.0 / dropout.rescale)
+    TOLERANCE: tl.constexpr = 2.0 ** -(DTYPE.fp_mantissa_width + 5)
+    return tl.max(tl.abs(values - values.to(DTYPE)) - TOLERANCE * tl.abs(values), 1) <= 0.0
+
+
+@triton.jit
+def _would_leak(
+    query: Rows, grads: tl.tensor, lacks_keys: tl.tensor, work: WorkTile, C: tl.constexpr
+) -> tl.tensor:
+    """A bias can leave rows without keys among the others, and a zero weight stops no NaN."""
+    leaks = tl.zeros_like(lacks_keys)
+    if tl.max(lacks_keys.to(tl.int32)) != 0:
+        queries = load_live_rows(query, work, C.head_dim, C).to(tl.float32)
+        leaks = lacks_keys & (tl.sum(queries * 0.0, 1) + tl.sum(grads * 0.0, 1) != 0.0)
+    return leaks
+
+
 @triton.jit
 def preprocess_rows(
     saved: Saved,
@@ -42,6 +83,7 @@ def preprocess_rows(
     work: WorkTile,
     shape: Shape,
     C: tl.constexpr,
+    extras: Extras = None,
 ) -> tl.tensor:
     """Returns the tile's flag. `exact` has the deltas of `bwd_delta`, or is null."""
     rows = work.first + tl.arange(0, C.tile_rows)
@@ -64,23 +106,45 @@ def preprocess_rows(
         delta = tl.where(delta == delta, delta, float("nan"))
 
     live = rows < work.sequence.query_length
+    has_few_keys = work.sequence.key_length - work.sequence.key_start <= 2
+    may_cancel = has_few_keys | (tl.abs(delta - rounded) <= noise)
+    is_huge = tl.abs(logsumexps) > largest_sound_logsumexp(outputs.dtype)
+    leaks = tl.zeros_like(live)
+    if extras is not None:
+        has_bias = extras.bias.data.to(tl.int64) != 0
+        if extras.dropout.seed.to(tl.int64) != 0:
+            may_cancel |= _is_one_value(restored(outputs, steps), extras.dropout, outputs.dtype)
+        if has_sinks(extras.sinks):
+            largest = tl.max(tl.abs(outputs.to(tl.float32)), 1)
+            has_keys = rows_with_keys(logsumexps, sink_of_head(extras.sinks, work.head), largest)
+        if has_bias:
+            # Rows that a finite mask hides are huge, but a loss seldom reaches them.
+            has_keys &= ~is_huge | (direct != 0.0) | (tl.sum(tl.abs(grads), 1) != 0.0)
+            leaks = _would_leak(extras.query, grads, live & ~has_keys, work, C)
+        if has_bias | has_sinks(extras.sinks):
+            of_sinks = tl.where(logsumexps != float("-inf"), -direct, 0.0)
+            found = LseDelta(
+                tl.where(has_keys, logsumexps, float("inf")),
+                tl.zeros_like(delta),
+                tl.where(has_keys, delta, of_sinks),
+            )
+            store_lse_delta(found, extras.lse_delta, work, shape)
+
     shift = logsumexps * LOG2_E if C.fused_exponent else logsumexps
     shift = tl.where(has_keys, shift, float("inf"))
     tl.store(values_of_head(shifts, work, work.head) + rows, shift, live)
     tl.store(values_of_head(deltas, work, work.head) + rows, tl.where(has_keys, delta, 0.0), live)
 
-    has_few_keys = work.sequence.key_length - work.sequence.key_start <= 2
-    may_cancel = has_few_keys | (tl.abs(delta - rounded) <= noise)
     redo_flags = tl.where(noise != 0.0, tl.where(may_cancel, CANCELLING, SOUND), NO_GRADIENT)
     redo_flags = tl.where(direct != 0.0, SOUND, redo_flags)
-    is_huge = tl.abs(logsumexps) > largest_sound_logsumexp(outputs.dtype)
     redo_flags = tl.where(is_huge | is_unknown, UNSOUND, redo_flags)
-    return tl.max(tl.where(has_keys, redo_flags, NO_GRADIENT))
+    return tl.max(tl.where(has_keys, redo_flags, tl.where(leaks, UNSOUND, NO_GRADIENT)))
 
 
 @triton.jit
 def preprocess_tile(
     saved: Saved,
+    extras: Extras,
     shifts: RowValues,
     deltas: RowValues,
     dq_accum: FloatRows,
@@ -96,17 +160,17 @@ def preprocess_tile(
         end = tl.minimum(work.first + C.tile_rows, work.sequence.query_length)
         for first in tl.range(work.first, end, CHUNK.tile_rows, disable_licm=True):
             rows = WorkTile(work.batch, work.number, work.head, first, *work[4:])
-            found = preprocess_rows(saved, None, shifts, deltas, rows, shape, CHUNK)
+            found = preprocess_rows(saved, None, shifts, deltas, rows, shape, CHUNK, extras)
             flag = tl.maximum(flag, found)
             if clears:
                 sums = query_rows(dq_accum, work, work.head, first, end)
-                store_tile(sums, zero_tile(CHUNK.tile_rows, C.head_dim), C.head_dim)
+                store_tile(sums, zero_tile(CHUNK.tile_rows, C.head_dim), sums_stride(C.head_dim))
     return flag
 
 
 @triton.jit
-def weights_of(scores: tl.tensor, negated_shifts: tl.tensor, scoring: Scoring) -> tl.tensor:
-    return tl.exp2(tl.fma(scores, scoring.scale * LOG2_E, negated_shifts))
+def weights_of(scores: tl.tensor, negated_shifts: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    return tl.exp2(tl.fma(scores, scale * LOG2_E, negated_shifts))
 
 
 @triton.jit

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..arguments import Bias, Dropout, Rows, Scoring
+from ..arguments import Alibi, Bias, Dropout, Rows, Scoring, Sinks
 from .softmax import LOG2_E
 
 
@@ -18,6 +18,8 @@ class Operands(NamedTuple):
     bias: Bias
     scoring: Scoring
     dropout: Dropout
+    alibi: Alibi
+    sinks: Sinks
 
 
 @triton.jit

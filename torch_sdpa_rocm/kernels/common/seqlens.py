@@ -76,8 +76,10 @@ def paged_info(side: Seqlens, size: tl.tensor, number: tl.tensor, is_live: tl.te
 
 
 @triton.jit
-def _aligned_diagonal(queries: SeqlenInfo, keys: SeqlenInfo, batch: Batch) -> tl.tensor:
-    return tl.where(batch.band.bottom_right != 0, keys.length - queries.length, 0)
+def diagonal_of(batch: Batch, number: tl.tensor, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    """Of a sequence with these lengths."""
+    aligned = tl.where(batch.band.bottom_right != 0, keys - queries, 0)
+    return _value_of(batch.diagonal_offsets, number, aligned)
 
 
 @triton.jit
@@ -101,8 +103,7 @@ def _banded(queries: SeqlenInfo, keys: SeqlenInfo, diagonal: tl.tensor, batch: B
 def padded_sequence(batch: Batch, number: tl.tensor) -> Sequence:
     keys = padded_info(batch.keys, batch.shape.keys, number, True)
     queries = padded_info(batch.queries, batch.shape.queries, number, False)
-    diagonal = _value_of(batch.diagonal_offsets, number, _aligned_diagonal(queries, keys, batch))
-    return _banded(queries, keys, diagonal, batch)
+    return _banded(queries, keys, diagonal_of(batch, number, queries.length, keys.length), batch)
 
 
 @triton.jit

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from ..arguments import (
+    Alibi,
     Batch,
     Bias,
     BlockTable,
@@ -16,12 +17,15 @@ from ..arguments import (
     Partials,
     Rows,
     Scoring,
+    Sinks,
     symbol_of,
 )
+from ..common.alibi import add_alibi, alibi_of_head
 from ..common.bounds import key_span
 from ..common.mask import mask_scores, row_is_live
 from ..common.scores import apply_bias, bias_of_head, scale_scores
 from ..common.seqlens import padded_sequence
+from ..common.sinks import has_sinks, sink_of_head
 from ..common.softmax import (
     LOG2_E,
     Softmax,
@@ -71,6 +75,8 @@ def decode(
     batch: Batch,
     scoring: Scoring,
     bias: Bias,
+    alibi: Alibi,
+    sinks: Sinks,
     C: tl.constexpr,
 ) -> None:
     """Writes its softmax's state to `partials`, or the results if there is only one split."""
@@ -108,6 +114,7 @@ def decode(
         factor = factor * row_factors[:, None]
     head_bias = bias_of_head(bias, element, key_head)  # Heads that share keys also share it.
     scale = tl.full([], 1.0, tl.float32)
+    slopes = alibi_of_head(alibi, batch, sequence, element, heads[:, None], scale, C)
 
     # With paired values, `state` has the even columns.
     state = start_softmax(C.tile_rows, tile_width(C.value_dim) // (1 + C.paired_values))
@@ -125,6 +132,7 @@ def decode(
         scores = scale_scores(products * factor, scoring, C)
         if C.bias_layout != "none":
             scores = apply_bias(scores, head_bias, rows, every_row, first_key, span.end, C)
+        scores = add_alibi(scores, slopes, rows, first_key, tl.arange(0, C.tile_keys), C)
         scores = mask_scores(scores, sequence, rows, first_key)
         if C.paged:
             scores = tl.where(slots.exists[None, :], scores, float("-inf"))
@@ -146,6 +154,10 @@ def decode(
         tl.where(has_keys, state.row_sum, 0.0),
         tl.where(has_keys[:, None], total * value_factor, 0.0),
     )
+    if has_sinks(sinks) & (split == 0):
+        logits = tl.where(live, sink_of_head(sinks, heads), float("-inf"))
+        state, weights = online_softmax(state, logits[:, None], scale, False)
+        state = Softmax(state.row_max, state.row_sum + tl.sum(weights, 1), state.weighted_values)
     exists = stacked < shape.queries * group
     numbers = (element * shape.heads + heads) * shape.queries + rows
     if partials.splits == 1:

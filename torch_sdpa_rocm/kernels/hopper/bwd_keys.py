@@ -167,7 +167,7 @@ def _visit_rows(
         weight_grads = warpgroup_mma(left[1], grads.permute([1, 0]), deltas, is_async=True)
 
         scores = warpgroup_mma_wait(1, deps=[scores])
-        weights = weights_of(scores, shifts, scoring)
+        weights = weights_of(scores, shifts, scoring.scale)
         if (step.row < queued.span.interior_begin) | (step.row >= first_masked_row):
             weights = _mask(weights, queued, first_key + zero, step.row)
         # The last work tile's dV must have left before its memory is written again.

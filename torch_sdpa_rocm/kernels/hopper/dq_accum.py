@@ -5,6 +5,8 @@ import triton.language as tl
 
 from ..arguments import (
     Batch,
+    Bias,
+    Dropout,
     FloatRows,
     Grid,
     Progress,
@@ -15,11 +17,12 @@ from ..arguments import (
     RowValues,
     Scoring,
     Shape,
+    Sinks,
     StridedValues,
     symbol_of,
 )
 from ..common.gradients import Saved
-from ..common.one_pass import preprocess_tile, store_redo_flag
+from ..common.one_pass import Extras, preprocess_tile, store_redo_flag
 from ..common.ordering import rank_sequence
 from ..common.schedule import WorkTile, query_rows, tiles_per_head, work_tile_at
 from ..common.seqlens import Sequence
@@ -115,6 +118,11 @@ def bwd_preprocess(
     shifts: RowValues,
     deltas: RowValues,
     redo_flags: RedoFlags,
+    query: Rows,
+    bias: Bias,
+    dropout: Dropout,
+    sinks: Sinks,
+    lse_delta: tl.tensor,
     batch: Batch,
     queue: Queue,
     progress: Progress,
@@ -135,7 +143,8 @@ def bwd_preprocess(
     tl.store(tiles_done(progress, work.batch, work.head, shape) + tl.arange(0, 2), 0)
     saved = Saved(output, residual, logsumexp, grad_output, grad_logsumexp)
     clears = not first_tile_stores(work.sequence, C)
-    flag = preprocess_tile(saved, shifts, deltas, dq_accum, clears, work, shape, C)
+    extras = Extras(query, bias, dropout, sinks, lse_delta)
+    flag = preprocess_tile(saved, extras, shifts, deltas, dq_accum, clears, work, shape, C)
     store_redo_flag(flag, redo_flags, batch, C)
 
 

@@ -3,8 +3,10 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..arguments import Batch, Queue, Residual, Rows, Scoring, symbol_of
+from ..arguments import Batch, Queue, Residual, Rows, Scoring, Sinks, symbol_of
+from ..common.mask import row_is_live
 from ..common.schedule import logsumexps_of_tile, query_rows, tiles_per_head
+from ..common.sinks import sink_of_head
 from .channel import along_lanes
 from .dependent_launch import await_earlier_kernel
 from .fwd_loader import GROUP_ROWS, close_buffers, load_tiles, open_buffers
@@ -30,7 +32,9 @@ def _clear_padding(batch: Batch, results: Results, C: gl.constexpr) -> None:
             clear_tile(query_rows(results.output, work, work.head, work.first, work.queries), C)
             rows = gl.arange(0, C.tile_rows, along_lanes(1))
             logsumexps = logsumexps_of_tile(results.logsumexp, work, batch.shape) + rows
-            gl.store(logsumexps, float("-inf"), work.first + rows < work.queries)
+            live = row_is_live(work.first + rows, work.sequence.query_length)
+            of_sinks = gl.where(live, sink_of_head(results.sinks, work.head), float("-inf"))
+            gl.store(logsumexps, of_sinks, work.first + rows < work.queries)
 
 
 @gluon.jit
@@ -49,11 +53,12 @@ def fwd_hopper(
     batch: Batch,
     scoring: Scoring,
     queue: Queue,
+    sinks: Sinks,
     C: gl.constexpr,
 ) -> None:
     ORDER: gl.constexpr = _in_order
     buffers = open_buffers(query.data.dtype.element_ty, C)
-    results, shape = Results(output, logsumexp, residual), batch.shape
+    results, shape = Results(output, logsumexp, residual, sinks), batch.shape
     if C.tile_rows == GROUP_ROWS:
         gl.warp_specialize(
             [

@@ -17,11 +17,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.language import condition
 from triton.language import range as loop
 
-from ..arguments import Residual, Rows, Scoring, Shape
+from ..arguments import Residual, Rows, Scoring, Shape, Sinks
 from ..common.gluon_softmax import masked, scale_rows, sums_by_lane
 from ..common.mask import row_is_live
 from ..common.residual import is_given, residual_of, residual_rows
 from ..common.schedule import WorkTile, logsumexps_of_tile, query_rows
+from ..common.sinks import sink_of_head
 from ..common.softmax import (
     Softmax,
     conditional_rescale,
@@ -50,6 +51,7 @@ class Results(NamedTuple):
     output: Rows
     logsumexp: gl.tensor
     residual: Residual
+    sinks: Sinks
 
 
 @gluon.jit
@@ -76,7 +78,8 @@ def _finish_rows(
     live = row_is_live(rows, work.sequence.query_length)
     largest = largest_weight(top, state.row_max, scoring.scale)
     surplus = largest.to(results.output.data.dtype.element_ty).to(gl.float32) - largest
-    factors, logsumexps = finish_softmax(of_ones, scoring.scale, live, surplus)
+    sink = sink_of_head(results.sinks, work.head)
+    factors, logsumexps = finish_softmax(of_ones, scoring.scale, live, surplus, sink)
     addresses = logsumexps_of_tile(results.logsumexp, work, shape) + offsets
     gl.store(addresses, logsumexps, rows < work.queries)
     return gl.convert_layout(factors.reshape([GROUP_ROWS]), BY_ROW, assert_trivial=True)

@@ -3,13 +3,15 @@
 import triton
 import triton.language as tl
 
-from ..arguments import Batch, Bias, BiasGradient, Dropout, Rows, Scoring, symbol_of
+from ..arguments import Alibi, Batch, Bias, BiasGradient, Dropout, Rows, Scoring, symbol_of
+from ..common.alibi import add_alibi, alibi_of_head
 from ..common.dropout import dropout_of_head, through_dropout
 from ..common.gradients import load_lse_delta, lse_delta_of_head, recompute_weights
 from ..common.mask import mask_scores, row_is_live
-from ..common.scores import apply_bias, bias_of_head, scale_scores
+from ..common.scores import apply_bias, bias_of_head, scale_scores, softmax_scale
 from ..common.seqlens import padded_sequence
-from ..common.tiles import load_tile, matrix_of, zero_tile
+from ..common.slices import hold, read_slice, row_products
+from ..common.tiles import Matrix, matrix_of, zero_tile
 
 
 @triton.jit
@@ -18,6 +20,12 @@ def _covered(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The range of the scores that an index of the bias covers, in a dimension of this size."""
     return index, tl.where(size == 1, extent, index + step)
+
+
+@triton.jit
+def _products(rows: Matrix, keys: Matrix, WIDTH: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    tile = read_slice(keys, 0, 0, WIDTH, C, True)
+    return row_products(hold(rows, WIDTH, C), tile, keys, 0, WIDTH, C)
 
 
 @triton.jit(repr=symbol_of)
@@ -32,6 +40,7 @@ def bwd_dbias(
     bias: Bias,
     grad_bias: BiasGradient,
     dropout: Dropout,
+    alibi: Alibi,
     C: tl.constexpr,
 ) -> None:
     shape = batch.shape
@@ -65,16 +74,8 @@ def bwd_dbias(
                     grads = matrix_of(grad_output, element, head, first_row, sequence.query_length)
                     keys = matrix_of(key, element, key_head, first_key, highest)
                     values = matrix_of(value, element, key_head, first_key, highest)
-                    products = tl.dot(
-                        load_tile(queries, 0, C.tile_rows, C.head_dim, True),
-                        tl.trans(load_tile(keys, 0, C.tile_keys, C.head_dim, True)),
-                        input_precision="ieee",
-                    )
-                    weight_grads = tl.dot(
-                        load_tile(grads, 0, C.tile_rows, C.value_dim, True),
-                        tl.trans(load_tile(values, 0, C.tile_keys, C.value_dim, True)),
-                        input_precision="ieee",
-                    )
+                    products = _products(queries, keys, C.head_dim, C)
+                    weight_grads = _products(grads, values, C.value_dim, C)
                     of_head = lse_delta_of_head(lse_delta, element, head, shape)
                     of_rows = load_lse_delta(
                         of_head, first_row, sequence.query_length, shape, C.tile_rows, True
@@ -83,13 +84,15 @@ def bwd_dbias(
                     scores = apply_bias(
                         scores, bias_of_head(bias, element, head), rows, live, first_key, highest, C
                     )
+                    slope = alibi_of_head(alibi, batch, sequence, element, head, softmax_scale(scoring, C), C)
+                    scores = add_alibi(scores, slope, rows, first_key, tl.arange(0, C.tile_keys), C)
                     scores = tl.where(
                         live[:, None], mask_scores(scores, sequence, rows, first_key), float("-inf")
                     )
                     weights = recompute_weights(scores, of_rows, scoring, 1, C)
                     head_dropout = dropout_of_head(dropout, element, head, C)
                     weight_grads = through_dropout(
-                        weight_grads, head_dropout, first_row, first_key, C
+                        weight_grads, head_dropout, rows, first_key, C
                     )
                     score_grads = weights * (weight_grads - of_rows.delta[:, None])
                     total += tl.where(scores == float("-inf"), 0.0, score_grads)

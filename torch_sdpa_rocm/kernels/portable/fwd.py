@@ -5,7 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..arguments import Batch, Bias, Dropout, Residual, Rows, Scoring, Shape, symbol_of
+from ..arguments import Alibi, Batch, Bias, Dropout, Residual, Rows, Scoring, Sinks, symbol_of
+from ..common.alibi import HeadAlibi, add_alibi, alibi_of_head
 from ..common.bounds import KeySpan, key_span, loop_limits, tile_start
 from ..common.dropout import HeadDropout, dropout_of_head, through_dropout
 from ..common.mask import mask_edge_scores, row_is_live
@@ -13,6 +14,8 @@ from ..common.residual import is_given, residual_of, residual_rows
 from ..common.schedule import WorkTile, key_rows, logsumexps_of_tile, query_rows, work_tile_at
 from ..common.scores import Operands, apply_bias, bias_of_head, scale_scores, softmax_scale
 from ..common.seqlens import Sequence
+from ..common.sinks import sink_of_head
+from ..common.slices import Held, hold, read_slice, row_products, slice_of, slice_width, slices
 from ..common.softmax import (
     Softmax,
     add_values,
@@ -24,9 +27,8 @@ from ..common.softmax import (
 from ..common.tiles import (
     Matrix,
     Stream,
-    load_tile,
     open_stream,
-    read_stream,
+    zero_tile,
     store_tile,
     tile_width,
 )
@@ -35,8 +37,8 @@ from ..common.tiles import (
 class QueryTile(NamedTuple):
     """What stays the same over the key tiles."""
 
-    queries: tl.tensor
-    first_row: tl.tensor
+    queries: Held
+    slice: tl.tensor  # of the output
     rows: tl.tensor
     live: tl.tensor
     sequence: Sequence
@@ -44,6 +46,7 @@ class QueryTile(NamedTuple):
     scoring: Scoring
     scale: tl.tensor
     dropout: HeadDropout
+    alibi: HeadAlibi
 
 
 @triton.jit
@@ -61,32 +64,33 @@ def _visit_keys(
     for step in range(begin, end, C.tile_keys):
         first_key = tile_start(span, step, WHICH)
         offset = first_key - span.first
-        key_tile = read_stream(keys, offset, C.head_dim, C, WHICH != "interior")
-        products = tl.dot(tile.queries, tl.trans(key_tile), input_precision="ieee")
+        key_tile = read_slice(keys, 0, offset, C.head_dim, C, WHICH != "interior")
+        products = row_products(tile.queries, key_tile, keys, offset, C.head_dim, C)
         scores = scale_scores(products, tile.scoring, C)
         if C.bias_layout != "none":
             scores = apply_bias(scores, bias, tile.rows, tile.live, first_key, span.end, C)
+        scores = add_alibi(scores, tile.alibi, tile.rows, first_key, tl.arange(0, C.tile_keys), C)
         scores = mask_edge_scores(scores, tile.sequence, span, tile.rows, first_key, WHICH)
 
         state, weights = online_softmax(state, scores, tile.scale, C.fused_exponent)
-        value_tile = read_stream(values, offset, C.value_dim, C, WHICH != "interior")
-        used = through_dropout(weights, tile.dropout, tile.first_row, first_key, C)
+        value_tile = read_slice(values, tile.slice, offset, C.value_dim, C, WHICH != "interior")
+        used = through_dropout(weights, tile.dropout, tile.rows, first_key, C)
         state = add_values(state, weights, used, value_tile)
     return state
 
 
 @triton.jit
 def attend(
-    work: WorkTile, span: KeySpan, operands: Operands, shape: Shape, C: tl.constexpr
+    work: WorkTile, span: KeySpan, operands: Operands, batch: Batch, number: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The fp32 output and the logsumexp of a tile that sees some key."""
-    query, key, value, bias, scoring, dropout = operands
+    """A slice of the fp32 output, and the logsumexp of a tile that sees some key."""
+    query, key, value, bias, scoring, dropout, alibi, sinks = operands
     sequence, head, first_row = work.sequence, work.head, work.first
     rows = first_row + tl.arange(0, C.tile_rows)
     queries = query_rows(query, work, head, first_row, sequence.query_length)
     tile = QueryTile(
-        load_tile(queries, 0, C.tile_rows, C.head_dim, True),
-        first_row,
+        hold(queries, C.head_dim, C),
+        number,
         rows,
         row_is_live(rows, sequence.query_length),
         sequence,
@@ -94,12 +98,13 @@ def attend(
         scoring,
         softmax_scale(scoring, C),
         dropout_of_head(dropout, work.number, head, C),
+        alibi_of_head(alibi, batch, sequence, work.number, head, softmax_scale(scoring, C), C),
     )
-    key_head = head // shape.heads_per_key_head
+    key_head = head // batch.shape.heads_per_key_head
     keys = open_stream(key_rows(key, work, key_head, span.first, span.end), C.head_dim, C)
     values = open_stream(key_rows(value, work, key_head, span.first, span.end), C.value_dim, C)
     head_bias = bias_of_head(bias, work.batch, head)
-    state = start_softmax(C.tile_rows, tile_width(C.value_dim))
+    state = start_softmax(C.tile_rows, tile_width(slice_width(C.value_dim)))
     if C.loops == 1:
         state = _visit_keys(state, tile, keys, values, head_bias, "all", C)
     else:
@@ -108,15 +113,15 @@ def attend(
     surplus = None
     if C.fused_exponent:
         largest = largest_weight(state.row_max, state.row_max, tile.scale)
-        surplus = largest.to(tile.queries.dtype).to(tl.float32) - largest
-    return finish_softmax(state, tile.scale, tile.live, surplus)
+        surplus = largest.to(query.data.dtype.element_ty).to(tl.float32) - largest
+    return finish_softmax(state, tile.scale, tile.live, surplus, sink_of_head(sinks, head))
 
 
 @triton.jit
 def store_results(
-    outputs: Matrix, logsumexps: tl.tensor, output: tl.tensor, logsumexp: tl.tensor, C: tl.constexpr
+    outputs: Matrix, number: tl.tensor, logsumexps: tl.tensor, output: tl.tensor, logsumexp: tl.tensor, C: tl.constexpr
 ) -> None:
-    store_tile(outputs, output, C.value_dim)
+    store_tile(slice_of(outputs, number, C.value_dim), output, slice_width(C.value_dim))
     rows = tl.arange(0, C.tile_rows)
     tl.store(logsumexps + rows, logsumexp, mask=rows < outputs.rows)
 
@@ -133,6 +138,8 @@ def fwd(
     scoring: Scoring,
     bias: Bias,
     dropout: Dropout,
+    alibi: Alibi,
+    sinks: Sinks,
     C: tl.constexpr,
 ) -> None:
     """`C` holds the `Constants`."""
@@ -142,16 +149,19 @@ def fwd(
     outputs = query_rows(output, work, work.head, work.first, work.queries)
     logsumexps = logsumexps_of_tile(logsumexp, work, shape)
     if span.begin == span.end:
-        # The starting state is the result of rows that see no key: zeros and -inf.
-        state = start_softmax(C.tile_rows, tile_width(C.value_dim))
-        store_results(outputs, logsumexps, state.weighted_values, state.row_max, C)
+        live = row_is_live(work.first + tl.arange(0, C.tile_rows), work.sequence.query_length)
+        of_sinks = tl.where(live, sink_of_head(sinks, work.head), float("-inf"))
+        for number in range(slices(C.value_dim)):
+            zeros = zero_tile(C.tile_rows, slice_width(C.value_dim))
+            store_results(outputs, number, logsumexps, zeros, of_sinks, C)
         return
 
     kept = residual_rows(residual, work, work.first, shape, C)
-    operands = Operands(query, key, value, bias, scoring, dropout)
-    exact, row_logsumexps = attend(work, span, operands, shape, C)
-    store_results(outputs, logsumexps, exact, row_logsumexps, C)
-    if C.has_residual:  # noqa: SIM102  (the outer test is at compile time)
-        if is_given(residual):
-            steps = residual_of(exact, exact.to(output.data.dtype.element_ty))
-            store_tile(kept, steps, C.value_dim)
+    operands = Operands(query, key, value, bias, scoring, dropout, alibi, sinks)
+    for number in range(slices(C.value_dim)):
+        exact, row_logsumexps = attend(work, span, operands, batch, number, C)
+        store_results(outputs, number, logsumexps, exact, row_logsumexps, C)
+        if C.has_residual:  # noqa: SIM102  (the outer test is at compile time)
+            if is_given(residual):
+                steps = residual_of(exact, exact.to(output.data.dtype.element_ty))
+                store_tile(kept, steps, C.value_dim)

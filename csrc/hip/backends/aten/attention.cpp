@@ -1,11 +1,14 @@
 #include "attention.h"
 
 #include <ATen/Context.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/full.h>
+#include <ATen/ops/zeros.h>
 
 #include <limits>
 #include <mutex>
 
+#include "backends/backends.h"
 #include "problem/per_batch.h"
 
 namespace sdpa_rocm {
@@ -46,6 +49,7 @@ at::Tensor capped_scores(const Problem& problem, const Block& block) {
 struct Softmax {
   at::Tensor weights;  // not yet divided by their sum
   at::Tensor row_max, row_sum, sees_nothing;
+  at::Tensor sink_weights;
 };
 
 // Works in the memory of `scores`.
@@ -57,11 +61,17 @@ Softmax masked_softmax(const Problem& problem, const Block& block, const at::Ten
     const bool is_double = problem.query.scalar_type() == at::kDouble;
     scores.copy_(scores.to(is_double ? at::kDouble : at::kFloat).add_(block.bias));
   }
+  if (block.alibi.defined()) scores.add_(block.alibi);
   if (block.hidden.defined()) scores.masked_fill_(block.hidden, kMinusInfinity);
   const at::Tensor row_max = scores.amax(-1, /*keepdim=*/true);
   const at::Tensor sees_nothing = row_max.isneginf();
-  const at::Tensor weights = scores.sub_(row_max.masked_fill_(sees_nothing, 0)).exp_();
-  return {weights, row_max, weights.sum(-1, /*keepdim=*/true), sees_nothing};
+  if (block.sinks.defined()) row_max.clamp_min_(block.sinks);
+  const at::Tensor weights = scores.sub_(row_max.masked_fill_(row_max.isneginf(), 0)).exp_();
+  const at::Tensor row_sum = weights.sum(-1, /*keepdim=*/true);
+  const at::Tensor sink_weights =
+      block.sinks.defined() ? block.sinks.sub(row_max).exp_() : at::Tensor();
+  if (block.sinks.defined()) row_sum.add_(sink_weights);
+  return {weights, row_max, row_sum, sees_nothing, sink_weights};
 }
 
 at::Tensor through_dropout(const Problem& problem, const Block& block, const at::Tensor& values) {
@@ -105,7 +115,40 @@ Sequences sequences_of(const Problem& problem) {
       right ? diagonal.clamp_max(keys - *right).add(*right).clamp_min(-queries) : constant(keys),
       query_origin,
       key_origin,
+      diagonal,
   };
+}
+
+at::Tensor sinks_of_rows(const Problem& problem) {
+  if (!problem.sinks.defined()) return {};
+  const Sequences sequences = sequences_of(problem);
+  const at::Tensor rows = at::arange(problem.queries.size, sequences.query_length.options());
+  const at::Tensor is_live =
+      problem.queries.is_packed()
+          ? rows.ge(sequences.query_origin[1]).logical_and_(rows.lt(sequences.query_origin[-1]))
+          : rows.lt(sequences.query_length.unsqueeze(1));
+  return problem.sinks.to(accumulation_type(problem))
+      .unsqueeze(1)
+      .where(is_live.view({problem.batch, 1, problem.queries.size}), kMinusInfinity);
+}
+
+at::Tensor sink_grads_without_keys(const Problem& problem, const Backward& backward) {
+  const at::Tensor sinks = sinks_of_rows(problem);
+  if (!backward.grad_logsumexp.defined()) return at::zeros(sinks.sizes(), sinks.options());
+  return backward.grad_logsumexp.to(sinks.scalar_type()).masked_fill(sinks.isneginf(), 0);
+}
+
+at::Tensor alibi_of(const Problem& problem, const at::Tensor& sequences,
+                    const at::Tensor& diagonals, const at::Tensor& rows, const at::Tensor& keys) {
+  if (!problem.alibi_slopes.defined() || problem.sequences() == 0) return {};
+  const at::Tensor all = problem.alibi_slopes.expand({problem.sequences(), problem.heads});
+  const at::Tensor heads = at::arange(problem.heads, rows.options()).view({-1, 1, 1});
+  const at::Tensor slopes =
+      all.take(sequences.clamp(0, problem.sequences() - 1).mul(problem.heads).add(heads));
+  // The clamp keeps the sum within int64.
+  const at::Tensor distances =
+      diagonals.clamp(-INT64_MAX / 2, INT64_MAX / 2).add(rows).sub(keys).abs_();
+  return distances.to(accumulation_type(problem)).mul(slopes.neg());
 }
 
 at::ScalarType accumulation_type(const Problem& problem) {
@@ -118,7 +161,7 @@ at::ScalarType accumulation_type(const Problem& problem) {
 }
 
 Results attend_densely(const Problem& problem, const Block& block) {
-  const auto [weights, row_max, row_sum, sees_nothing] =
+  const auto [weights, row_max, row_sum, sees_nothing, sink_weights] =
       masked_softmax(problem, block, capped_scores(problem, block));
   const at::Tensor total =
       grouped_product(problem, through_dropout(problem, block, weights), block.value);
@@ -145,12 +188,23 @@ Gradients differentiate_densely(const Problem& problem, const Block& block, cons
   Gradients gradients;
   if (wanted.value.defined())
     gradients.value = summed_over_rows(through_dropout(problem, block, weights), grad_output);
-  if (!wanted.query.defined() && !wanted.key.defined() && !wanted.bias.defined()) return gradients;
+  if (!wanted.query.defined() && !wanted.key.defined() && !wanted.bias.defined() &&
+      !wanted.sinks.defined())
+    return gradients;
 
   const at::Tensor weight_grads =
       through_dropout(problem, block, grouped_product(problem, grad_output, block.value.mT()));
   const at::Tensor delta = weights.mul(weight_grads).sum(-1, /*keepdim=*/true);
   if (grads.logsumexp.defined()) delta.sub_(cleared(grads.logsumexp.unsqueeze(-1)));
+  if (wanted.sinks.defined()) {
+    // Without keys, a row's logsumexp is its sink.
+    const at::Tensor direct =
+        grads.logsumexp.defined() ? grads.logsumexp.unsqueeze(-1) : at::zeros({}, delta.options());
+    const at::Tensor shares = softmax.sink_weights.div(softmax.row_sum).mul_(delta).neg_();
+    gradients.sinks = direct.where(softmax.sees_nothing, shares)
+                          .masked_fill_(block.sinks.isneginf(), 0)
+                          .squeeze(-1);
+  }
   at::Tensor score_grads = weight_grads.sub_(delta).mul_(weights);
   if (wanted.bias.defined()) gradients.bias = score_grads;
   if (problem.softcap) score_grads = cleared(score_grads.mul(cap_slope));
@@ -161,9 +215,10 @@ Gradients differentiate_densely(const Problem& problem, const Block& block, cons
   return gradients;
 }
 
-void clear(const Results& results) {
+void clear(const Problem& problem, const Results& results) {
   results.output.zero_();
   results.logsumexp.fill_(kMinusInfinity);
+  if (problem.sinks.defined()) results.logsumexp.copy_(sinks_of_rows(problem));
 }
 
 }  // namespace sdpa_rocm

@@ -17,7 +17,8 @@ constexpr int64_t kRowsPerBlock = 128;
 constexpr int64_t kElementsPerRun = 1 << 21;
 
 struct Sequence {
-  int64_t query_length, key_start, key_length, band_low, band_high, query_origin, key_origin;
+  int64_t query_length, key_start, key_length, band_low, band_high, query_origin, key_origin,
+      diagonal;
 
   bool operator==(const Sequence&) const = default;
 };
@@ -25,7 +26,7 @@ struct Sequence {
 Sequence sequence_at(const Sequences& all, int64_t batch) {
   const auto read = [&](const at::Tensor& values) { return values.accessor<int64_t, 1>()[batch]; };
   return {read(all.query_length), read(all.key_start),    read(all.key_length), read(all.band_low),
-          read(all.band_high),    read(all.query_origin), read(all.key_origin)};
+          read(all.band_high),    read(all.query_origin), read(all.key_origin), read(all.diagonal)};
 }
 
 struct Range {
@@ -73,8 +74,8 @@ std::pair<at::Tensor, at::Tensor> keys_and_values(const Problem& problem, const 
 
 // `numbers` are sequences that all have the same lengths.
 void visit_run(const Problem& problem, Range numbers, const Sequence& sequence, Visit visit) {
-  const auto [query_length, key_start, key_length, band_low, band_high, query_origin, key_origin] =
-      sequence;
+  const auto [query_length, key_start, key_length, band_low, band_high, query_origin, key_origin,
+              diagonal] = sequence;
   const Range seen{std::max(key_start, band_low), std::min(key_length, query_length + band_high)};
   if (query_length == 0 || seen.begin >= seen.end) return;
   const Range batch = problem.queries.is_packed() ? Range{0, 1} : numbers;
@@ -94,11 +95,13 @@ void visit_run(const Problem& problem, Range numbers, const Sequence& sequence, 
       const at::Tensor distance = keys.indices().sub(rows.indices().unsqueeze(1));
       block.hidden = distance.lt(band_low).logical_or_(distance.gt(band_high));
     }
-    if (problem.dropout_p > 0) {
-      block.kept =
-          kept_weights(problem, (numbers + -problem.first_sequence()).indices().view({-1, 1, 1, 1}),
-                       rows.indices().unsqueeze(1), keys.indices());
+    if (problem.dropout_p > 0 || problem.alibi_slopes.defined()) {
+      const at::Tensor own = (numbers + -problem.first_sequence()).indices().view({-1, 1, 1, 1});
+      const at::Tensor down = rows.indices().unsqueeze(1), across = keys.indices();
+      block.kept = kept_weights(problem, own, down, across);
+      block.alibi = alibi_of(problem, own, own.new_full({}, diagonal), down, across);
     }
+    if (problem.sinks.defined()) block.sinks = problem.sinks.to(type).view({-1, 1, 1});
     visit(block, region);
   }
 }
@@ -124,7 +127,7 @@ void for_each_block(const Problem& problem, Visit visit) {
 }  // namespace
 
 void run_cpu(const Problem& problem, const Results& results) {
-  clear(results);
+  clear(problem, results);
   for_each_block(problem, [&](const Block& block, const Region& region) {
     const Results computed = attend_densely(problem, block);
     region.rows_of(results.output).copy_(computed.output);
@@ -136,8 +139,9 @@ void run_cpu(const Problem& problem, const Backward& backward, const Gradients& 
   const auto zeros = [&](const at::Tensor& like) {
     return like.defined() ? at::zeros(like.sizes(), accumulation_type(problem)) : like;
   };
-  const Gradients sums{zeros(gradients.query), zeros(gradients.key), zeros(gradients.value),
-                       zeros(gradients.bias)};
+  Gradients sums{zeros(gradients.query), zeros(gradients.key), zeros(gradients.value),
+                 zeros(gradients.bias)};
+  if (gradients.sinks.defined()) sums.sinks = sink_grads_without_keys(problem, backward);
   for_each_block(problem, [&](const Block& block, const Region& region) {
     const Results grads{region.rows_of(backward.grad_output),
                         region.rows_of(backward.grad_logsumexp)};
@@ -145,11 +149,13 @@ void run_cpu(const Problem& problem, const Backward& backward, const Gradients& 
     if (part.query.defined()) region.rows_of(sums.query).copy_(part.query);
     if (part.key.defined()) region.keys_of(sums.key).add_(part.key);
     if (part.value.defined()) region.keys_of(sums.value).add_(part.value);
+    if (part.sinks.defined()) region.rows_of(sums.sinks).copy_(part.sinks);
     if (part.bias.defined()) {
       const at::Tensor place = region.scores_of(sums.bias);
       place.add_(part.bias.sum_to_size(place.sizes()));
     }
   });
+  if (sums.sinks.defined()) sums.sinks = sums.sinks.sum({0, 2});
   copy_wanted(sums, gradients);
 }
 

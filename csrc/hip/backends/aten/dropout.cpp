@@ -6,20 +6,15 @@ namespace sdpa_rocm {
 namespace {
 
 constexpr int64_t kWord = 0xffffffff;
-constexpr int64_t kMultiplier = 0xd256d193;
-constexpr int64_t kKeyStep = 0x9e3779b9;
+constexpr int64_t kStep = 0x9e3779b9;
+constexpr int64_t kFirstPlace = 0x194000;
 
-// Philox2x32-10, on 32-bit words held in int64.
-std::pair<at::Tensor, at::Tensor> philox(at::Tensor low, at::Tensor high, const at::Tensor& key) {
-  for (int64_t round = 0; round < 10; ++round) {
-    const at::Tensor product = low.mul(kMultiplier);
-    low = product.bitwise_right_shift(32)
-              .bitwise_xor(high)
-              .bitwise_xor(key.add(round * kKeyStep))
-              .bitwise_and_(kWord);
-    high = product;  // Its upper half is cut off in the next round.
-  }
-  return {low, high.bitwise_and_(kWord)};
+// MurmurHash3's finaliser, of the low 32 bits of an int64.
+at::Tensor mix(const at::Tensor& given) {
+  at::Tensor word = given.bitwise_and(kWord);
+  word.bitwise_xor_(word.bitwise_right_shift(16)).mul_(int64_t{0x85ebca6b}).bitwise_and_(kWord);
+  word.bitwise_xor_(word.bitwise_right_shift(13)).mul_(int64_t{0xc2b2ae35}).bitwise_and_(kWord);
+  return word.bitwise_xor_(word.bitwise_right_shift(16));
 }
 
 }  // namespace
@@ -27,16 +22,22 @@ std::pair<at::Tensor, at::Tensor> philox(at::Tensor low, at::Tensor high, const 
 at::Tensor kept_weights(const Problem& problem, const at::Tensor& sequences, const at::Tensor& rows,
                         const at::Tensor& keys) {
   if (problem.dropout_p == 0) return {};
-  const at::Tensor seed = problem.dropout_seed.reshape({});
-  const at::Tensor heads = at::arange(problem.heads, seed.options()).view({-1, 1, 1});
-  const auto [low, high] = philox(heads, sequences, seed);
-  const auto [key, salt] = philox(low, high, seed.bitwise_right_shift(32));
-  const auto [even, odd] =
-      philox(keys.bitwise_and(kWord - 1), rows.bitwise_and(kWord - 1).bitwise_xor(salt), key);
-  const at::Tensor word = even.where(rows.bitwise_and(1).eq(0), odd);
-  const at::Tensor swapped =
-      word.bitwise_left_shift(16).bitwise_or_(word.bitwise_right_shift(16)).bitwise_and_(kWord);
-  return word.where(keys.bitwise_and(1).eq(0), swapped).ge(int64_t{problem.dropout_threshold()});
+  const at::Tensor low = problem.dropout_seed.reshape({}), high = low.bitwise_right_shift(32);
+  const at::Tensor heads = at::arange(problem.heads, low.options()).view({-1, 1, 1});
+  const at::Tensor row_key =
+      mix(mix(sequences.add(1).mul_(kStep).add_(high)).add_(low.bitwise_and(kWord)));
+  const at::Tensor column_key = mix(row_key.add(high));
+  const at::Tensor down = mix(row_key.add(heads.mul(kStep)).add(rows.bitwise_right_shift(4)));
+  const at::Tensor across = mix(column_key.add(keys.bitwise_right_shift(4)));
+  const at::Tensor blocks = down.bitwise_or(1).mul(across.bitwise_or(1)).bitwise_right_shift_(8);
+  const at::Tensor factors = mix(at::arange(kFirstPlace, kFirstPlace + 256, low.options()))
+                                 .bitwise_right_shift_(16)
+                                 .bitwise_or_(0x8001)
+                                 .mul_(256);
+  const at::Tensor places = rows.bitwise_and(15).mul(16).add(keys.bitwise_and(15));
+  return blocks.mul_(factors.take(places))
+      .bitwise_and_(kWord)
+      .ge(int64_t{problem.dropout_threshold()});
 }
 
 }  // namespace sdpa_rocm

@@ -35,19 +35,22 @@ Block whole_block(const Problem& problem) {
   const at::ScalarType type = accumulation_type(problem);
   // A zero weight does not stop a NaN in a padded key or value.
   const at::Tensor unseen = hidden.all(2, /*keepdim=*/true).mT();
+  const at::Tensor number = owner.sub(problem.first_sequence()), sinks = sinks_of_rows(problem);
   return {problem.query.to(type),
           problem.key.to(type).masked_fill(unseen, 0),
           problem.value.to(type).masked_fill(unseen, 0),
           problem.bias,
           hidden,
-          kept_weights(problem, owner.sub(problem.first_sequence()), rows, keys)};
+          kept_weights(problem, number, rows, keys),
+          alibi_of(problem, number, sequences.diagonal.take(owner), rows, keys),
+          sinks.defined() ? sinks.unsqueeze(-1) : sinks};
 }
 
 }  // namespace
 
 void run_reference(const Problem& problem, const Results& results) {
   if (problem.keys.paging) return run_reference(without_pages(problem), results);
-  if (problem.keys.size == 0) return clear(results);
+  if (problem.keys.size == 0) return clear(problem, results);
   const Results computed = attend_densely(problem, whole_block(problem));
   results.output.copy_(computed.output);
   results.logsumexp.copy_(computed.logsumexp);
@@ -57,6 +60,7 @@ void run_reference(const Problem& problem, const Backward& backward, const Gradi
   Gradients computed = differentiate_densely(
       problem, whole_block(problem), {backward.grad_output, backward.grad_logsumexp}, gradients);
   if (computed.bias.defined()) computed.bias = computed.bias.sum_to_size(gradients.bias.sizes());
+  if (computed.sinks.defined()) computed.sinks = computed.sinks.sum({0, 2});
   copy_wanted(computed, gradients);
 }
 

@@ -45,7 +45,7 @@ void run_generated(const Problem& problem, const Choice& choice, const Backward&
     const at::Tensor output = zeros(problem.query);
     return run_generated(widened, choice,
                          {{output, backward.saved.logsumexp}, output, backward.grad_logsumexp},
-                         {gradients.query, gradients.key, {}, gradients.bias});
+                         {gradients.query, gradients.key, {}, gradients.bias, gradients.sinks});
   }
 
   const Plans plans = plans_for(*problem.gpu, choice);
@@ -61,7 +61,12 @@ void run_generated(const Problem& problem, const Choice& choice, const Backward&
         at::empty({like.size(0), like.size(1), 2, like.size(2)}, like.options());
     shifts = both.select(2, 0);
     deltas = both.select(2, 1);
-    dq_accum = at::empty(problem.query.sizes(), like.options());
+    if (plans[choice.main]->kind().tuned->adds_dq) {
+      // Rows of whole sectors, so that no atomic straddles two.
+      dq_accum =
+          at::empty({like.size(0), like.size(1), like.size(2), (problem.head_dim + 15) / 16 * 16},
+                    like.options());
+    }
     launch.add_one_pass(*plans[choice.main - 1], shifts, deltas, dq_accum);
   }
   const Gradients written = launch.add_gradients(gradients);

@@ -1,4 +1,4 @@
-"""The keys of a backward workgroup: K and V as its products take them, and dK and dV.
+"""What a backward workgroup holds: K and V as its products take them, and dK and dV.
 
 Each is a tuple with one item for each part of the tile.
 """
@@ -10,9 +10,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.amd import cdna3
 
 from ..arguments import Rows
-from ..common.mask import key_is_kept
-from ..common.schedule import WorkTile, key_rows
+from ..common.mask import key_is_kept, row_is_live
+from ..common.schedule import WorkTile, key_rows, query_rows
+from ..common.tiles import Matrix
 from . import bwd_layouts as layouts
+from .products import within, without_spare_columns
 
 
 class Keys(NamedTuple):
@@ -24,38 +26,50 @@ class Keys(NamedTuple):
 
 
 @gluon.jit
-def key_indices(
+def own_indices(
     work: WorkTile, PART: gl.constexpr, LAYOUT: gl.constexpr, C: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     """Within the tile, and whether each is kept."""
-    keys = PART * C.part_rows + gl.arange(0, C.part_rows, gl.SliceLayout(1, LAYOUT))
+    own = PART * C.part_rows + gl.arange(0, C.part_rows, gl.SliceLayout(1, LAYOUT))
     sequence = work.sequence
-    return keys, key_is_kept(
-        keys, sequence.key_start - work.first, sequence.key_length - work.first
-    )
+    if C.is_over_keys:
+        is_kept = key_is_kept(own, sequence.key_start - work.first, sequence.key_length - work.first)
+    else:
+        is_kept = row_is_live(own, sequence.query_length - work.first)
+    return own, is_kept
 
 
 @gluon.jit
-def _load_part(
-    tensor: Rows, work: WorkTile, PART: gl.constexpr, WIDTH: gl.constexpr, C: gl.constexpr
-) -> gl.tensor:
+def _own_rows(tensor: Rows, work: WorkTile, C: gl.constexpr) -> Matrix:
+    if C.is_over_keys:
+        matrix = key_rows(tensor, work, work.head, work.first, work.keys)
+    else:
+        matrix = query_rows(tensor, work, work.head, work.first, work.queries)
+    return matrix
+
+
+@gluon.jit
+def _load_parts(
+    tensor: Rows, work: WorkTile, DIM: gl.constexpr, WIDTH: gl.constexpr, C: gl.constexpr
+) -> gl.tuple:
     """dQ mixes the keys, so padded ones must be zeros."""
     LAYOUT: gl.constexpr = layouts.operand(0, "columns", C)
-    matrix = key_rows(tensor, work, work.head, work.first, work.keys)
-    keys, is_kept = key_indices(work, PART, LAYOUT, C)
-    columns = gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
-    offsets = keys[:, None] * matrix.row_stride + columns[None, :]
-    return cdna3.buffer_load(matrix.data, offsets, is_kept[:, None])
+    matrix, parts = _own_rows(tensor, work, C), gl.tuple([])
+    columns = gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
+    for part in gl.static_range(layouts.parts(C)):
+        own, is_kept = own_indices(work, part, LAYOUT, C)
+        offsets = own[:, None] * matrix.row_stride + columns
+        parts += (cdna3.buffer_load(matrix.data, offsets, within(is_kept[:, None], columns, DIM)),)
+    return parts
 
 
 @gluon.jit
 def load_keys(key: Rows, value: Rows, work: WorkTile, C: gl.constexpr) -> Keys:
-    loaded, values = gl.tuple([]), gl.tuple([])
-    for part in gl.static_range(layouts.parts(C)):
-        loaded += (_load_part(key, work, part, C.head_dim, C),)
-    for part in gl.static_range(layouts.parts(C)):
-        values += (_load_part(value, work, part, C.value_dim, C),)
-    if layouts.holds_keys_for("keys", C):
+    loaded = _load_parts(key, work, C.head_dim, C.head_width, C)
+    values = _load_parts(value, work, C.value_dim, C.value_width, C)
+    if not C.writes_dq and layouts.holds_keys_for("columns", C):
+        others = loaded
+    elif layouts.holds_keys_for("keys", C):
         others = [gl.convert_layout(keys, layouts.operand(1, "keys", C)) for keys in loaded]
     else:
         IN_LDS: gl.constexpr = layouts.keys_in_lds(C)
@@ -82,17 +96,22 @@ def zero_totals(WIDTH: gl.constexpr, C: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def store_totals(
-    gradient: Rows, totals: gl.tuple, scale: gl.tensor, work: WorkTile, C: gl.constexpr
+    gradient: Rows,
+    totals: gl.tuple,
+    scale: gl.tensor,
+    work: WorkTile,
+    DIM: gl.constexpr,
+    C: gl.constexpr,
 ) -> None:
     """Keys do not mix here, so whatever a padded key has gathered stays in its row until now."""
     WIDTH: gl.constexpr = totals[0].shape[1]
     LAYOUT: gl.constexpr = layouts.in_flight(C.part_rows, WIDTH, "columns", C)
-    matrix = key_rows(gradient, work, work.head, work.first, work.keys)
+    matrix = _own_rows(gradient, work, C)
     columns = gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
     for part in gl.static_range(layouts.parts(C)):
-        rounded = (totals[part] * scale).to(matrix.data.dtype.element_ty)
-        keys, is_kept = key_indices(work, part, LAYOUT, C)
+        rounded = (without_spare_columns(totals[part], DIM) * scale).to(matrix.data.dtype.element_ty)
+        own, is_kept = own_indices(work, part, LAYOUT, C)
         result = gl.convert_layout(rounded, LAYOUT)
         result = gl.where(is_kept[:, None], result, gl.zeros_like(result))
-        offsets = keys[:, None] * matrix.row_stride + columns
-        cdna3.buffer_store(result, matrix.data, offsets, keys[:, None] < matrix.rows)
+        offsets = own[:, None] * matrix.row_stride + columns
+        cdna3.buffer_store(result, matrix.data, offsets, within(own[:, None] < matrix.rows, columns, DIM))

@@ -1,0 +1,134 @@
+"""The bias as the tuned kernels read it, and the tiles that it lets them skip.
+
+A kernel holds its own rows, or keys, and steps across the others. `bias_packing.py` cuts the bias
+into cells of 64 of each, which lie as `[batch, head, step, run]`. A cell is `[64 / n, 64 own, n]`,
+so that neighbouring lanes read neighbouring words in every matrix layout. n is 4 elements, or for a
+bool mask the 32 bits of a word.
+
+Each run also has two 64-bit words, with a bit for each granule of steps. The first says whether
+the granule shows any score, and the second whether it changes any.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..arguments import BiasCells
+from .bounds import KeySpan
+from .intrinsics import count_ones
+from .schedule import WorkTile
+
+SIDE = tl.constexpr(64)  # as in csrc/hip/select/bias_cells.h
+
+
+class Granules(NamedTuple):
+    shown: tl.tensor
+    changed: tl.tensor
+    shift: tl.tensor
+
+
+@triton.jit
+def _pair_of(cells: BiasCells, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return tl.minimum(batch, cells.batch - 1) * cells.heads + tl.minimum(head, cells.heads - 1)
+
+
+@triton.jit
+def granules_of(
+    cells: BiasCells, work: WorkTile, first_head: tl.tensor, heads: tl.tensor, C: tl.constexpr
+) -> Granules:
+    """Of all the tile's runs together, in all these heads."""
+    shown, changed = tl.cast(0, tl.uint64), tl.cast(0, tl.uint64)
+    if C.has_bias:
+        tl.static_assert(C.tile_rows % SIDE == 0 and C.tile_keys <= SIDE)
+        words = cells.granules.to(tl.pointer_type(tl.uint64))
+        for head in range(first_head, first_head + tl.minimum(heads, cells.heads)):
+            first_run = _pair_of(cells, work.batch, head) * cells.runs
+            for number in tl.static_range(C.tile_rows // SIDE):
+                run = first_run + tl.minimum(work.first // SIDE + number, cells.runs - 1)
+                shown |= tl.load(words + 2 * run)
+                changed |= tl.load(words + 2 * run + 1)
+    return Granules(shown, changed, cells.shift)
+
+
+@triton.jit
+def _from_granule_of(bits: tl.tensor, position: tl.tensor, granules: Granules) -> tl.tensor:
+    return bits >> (position >> granules.shift & 63).to(tl.uint64)
+
+
+@triton.jit
+def is_changed(granules: Granules, position: tl.tensor) -> tl.tensor:
+    return _from_granule_of(granules.changed, position, granules) & 1 != 0
+
+
+@triton.jit
+def next_shown(
+    granules: Granules, position: tl.tensor, end: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """Where the first step from `position` on lies. It is not below `end` if there is none."""
+    if C.has_bias:
+        rest = _from_granule_of(granules.shown, position, granules)
+        granule = (position >> granules.shift) + count_ones((rest - 1) & ((rest - 1) ^ rest))
+        position = tl.maximum(position, tl.where(rest == 0, end, granule << granules.shift))
+    return position
+
+
+@triton.jit
+def shown_part(span: KeySpan, granules: Granules, C: tl.constexpr) -> tuple[KeySpan, tl.tensor]:
+    """The span from its first step that shows a score, and how many such steps it has."""
+    length = span.end - span.begin
+    if C.has_bias:
+        begin = tl.minimum(next_shown(granules, span.begin, span.end, C), span.end)
+        first, last = begin >> granules.shift, (span.end - 1) >> granules.shift
+        within = granules.shown << (63 - last & 63).to(tl.uint64)
+        within >>= (63 - last + first & 63).to(tl.uint64)
+        past_end = ((last + 1) << granules.shift) - span.end
+        length = (count_ones(within) << granules.shift) - (begin - (first << granules.shift))
+        length -= tl.where(_from_granule_of(granules.shown, span.end - 1, granules) & 1 != 0, past_end, 0)
+        length = tl.where(begin < span.end, length, 0)
+        span = KeySpan(span.first, begin, *span[2:])
+    return span, tl.cdiv(length, C.tile_keys)
+
+
+@triton.jit
+def read_cells(
+    cells: BiasCells,
+    work: WorkTile,
+    head: tl.tensor,
+    own: tl.tensor,
+    first: tl.tensor,
+    columns: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tuple:
+    """For the tile's `own` indices and `first + columns`: the bias, or the words of a mask."""
+    first_run = tl.minimum(work.first // SIDE, cells.runs - 1)
+    own = tl.minimum(own, cells.runs * SIDE - 1 - first_run * SIDE).to(tl.uint32)
+    step = _pair_of(cells, work.batch, head) * cells.steps + tl.minimum(first >> 6, cells.steps - 1)
+    cell = step * cells.runs + first_run
+    if C.adds_bias:
+        corner = cells.data + (cell * SIDE + (first & SIDE - C.tile_keys)) * SIDE
+        down = (own // SIDE * SIDE * SIDE + own % SIDE * 4).to(tl.int32)
+        across = columns // 4 * (4 * SIDE) + columns % 4
+        return (tl.load(corner + down[:, None] + across[None, :]),)
+    else:
+        corner = cells.data.to(tl.pointer_type(tl.int32)) + (cell * 2 + (first >> 5 & 1)) * SIDE
+        words = corner + (own // SIDE * 2 * SIDE + own % SIDE).to(tl.int32)
+        if C.tile_keys > 32:
+            return tl.load(words), tl.load(words + SIDE)
+        else:
+            return (tl.load(words),)
+
+
+@triton.jit
+def hide_by_cells(
+    scores: tl.tensor,
+    words: tl.tuple,
+    first: tl.tensor,
+    columns: tl.tensor,
+    LANE_BITS: tl.constexpr,
+) -> tl.tensor:
+    # As in `mask_columns`, what is left of a column is a constant.
+    run = (columns & -1 - LANE_BITS)[None, :]
+    word = tl.where(run < 32, words[0][:, None], words[len(words) - 1][:, None])
+    word >>= (first & 31) + (columns & LANE_BITS)[None, :]
+    return tl.where(word & 1 << (run & 31) != 0, scores, float("-inf"))

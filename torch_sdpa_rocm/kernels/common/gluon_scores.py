@@ -1,0 +1,55 @@
+"""What happens to `q.k` in the tuned kernels. As much as can be is left to the softmax's scale."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ..arguments import Scoring
+from .bias_cells import hide_by_cells
+from .intrinsics import reciprocal
+from .softmax import LOG2_E
+
+
+@gluon.jit
+def _factor(scoring: Scoring, C: gl.constexpr) -> gl.tensor:
+    """Which makes logits of what `capped` gives."""
+    return scoring.softcap if C.scoring == "softcap" else scoring.scale
+
+
+@gluon.jit
+def softmax_scale(scoring: Scoring, C: gl.constexpr) -> gl.tensor:
+    """Which makes logits of the finished scores."""
+    return gl.to_tensor(1.0) if C.adds_bias or C.scoring == "scaled" else _factor(scoring, C)
+
+
+@gluon.jit
+def capped(products: gl.tensor, scoring: Scoring, C: gl.constexpr) -> gl.tensor:
+    """The tanh alone. Its error is absolute, so the selector admits only small caps."""
+    if C.scoring == "softcap":
+        powers = gl.exp2(products * (2.0 * LOG2_E * scoring.scale / scoring.softcap))
+        products = gl.fma(reciprocal(powers + 1.0, C), -2.0, 1.0)
+    return products
+
+
+@gluon.jit
+def without_bias(scores: gl.tensor, scoring: Scoring, C: gl.constexpr) -> gl.tensor:
+    if C.adds_bias or C.scoring == "scaled":
+        scores *= _factor(scoring, C)
+    return scores
+
+
+@gluon.jit
+def with_bias(
+    scores: gl.tensor,
+    cells: gl.tuple,
+    first: gl.tensor,
+    scoring: Scoring,
+    LANE_BITS: gl.constexpr,
+    C: gl.constexpr,
+) -> gl.tensor:
+    scores = without_bias(scores, scoring, C)
+    if C.adds_bias:
+        scores += cells[0].to(gl.float32)
+    else:
+        columns = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
+        scores = hide_by_cells(scores, cells, first, columns, LANE_BITS)
+    return scores

@@ -1,0 +1,28 @@
+"""Instructions that Triton has no word for. Unlike inline assembly, LLVM knows their hazards."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language import core
+
+
+@core.extern
+def _intrinsic(name: Any, value: Any, _semantic: Any = None) -> Any:
+    overloads = {(value.dtype,): (name.value, value.dtype)}
+    return core.extern_elementwise("", "", [value], overloads, is_pure=True, _semantic=_semantic)
+
+
+@triton.jit
+def count_ones(bits: tl.tensor) -> tl.tensor:
+    return _intrinsic("llvm.ctpop.i64", bits).to(tl.int32)
+
+
+@triton.jit
+def reciprocal(values: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Within an ulp. A division takes ten instructions on AMD."""
+    if C.chip.is_amd:
+        result = _intrinsic("llvm.amdgcn.rcp.f32", values)
+    else:
+        result = _intrinsic("llvm.nvvm.rcp.approx.ftz.f", values)
+    return result

@@ -1,0 +1,37 @@
+"""The gradient of the sinks: one workgroup sums all the rows of one head."""
+
+import triton
+import triton.language as tl
+
+from ..arguments import Batch, Sinks, symbol_of
+from ..common.gradients import lse_delta_of_head
+from ..common.sinks import sink_of_head
+from ..common.softmax import LOG2_E
+
+
+@triton.jit(repr=symbol_of)
+def bwd_dsinks(
+    logsumexp: tl.tensor,
+    lse_delta: tl.tensor,
+    sinks: Sinks,
+    grad_sinks: tl.tensor,
+    batch: Batch,
+    C: tl.constexpr,
+) -> None:
+    """A sink has no value, so its gradient in a row is `-P * delta`."""
+    shape, head = batch.shape, tl.program_id(0)
+    sink = sink_of_head(sinks, head)
+    total = tl.zeros([C.tile_keys, C.tile_rows], tl.float32)
+    count = 1 if C.packed else shape.batch
+    for first_element in range(0, count, C.tile_keys):
+        elements = first_element + tl.arange(0, C.tile_keys)[:, None].to(tl.int64)
+        logsumexps = logsumexp + (elements * shape.heads + head) * shape.queries
+        deltas = lse_delta_of_head(lse_delta, elements, head, shape) + 2 * shape.queries
+        for first_row in range(0, shape.queries, C.tile_rows):
+            rows = first_row + tl.arange(0, C.tile_rows)[None, :]
+            exists = (elements < count) & (rows < shape.queries)
+            sums = tl.load(logsumexps + rows, exists, float("-inf"))
+            is_live = sums != float("-inf")
+            shares = tl.exp2((sink - sums) * LOG2_E) * tl.load(deltas + rows, is_live)
+            total -= tl.where(is_live, shares, 0.0)
+    tl.store(grad_sinks + head, tl.sum(total))
