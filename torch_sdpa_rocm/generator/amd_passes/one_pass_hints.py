@@ -13,6 +13,12 @@ PACES = {
     ("mfma", 4): Pace(gap=3, result=1, read=3, cover=2),
     ("wmma", 3): Pace(gap=4, result=3, read=4, cover=2, linger=1),
 }
+# A wave that has its SIMD to itself must hide all of a read's latency.
+PACES_OF_WIDE = {
+    ("mfma", 3): Pace(gap=2, result=2, read=6, cover=4),
+    ("mfma", 4): Pace(gap=2, result=2, read=7, cover=2),
+    ("wmma", 3): Pace(gap=3, result=2, read=8, cover=2),
+}
 
 
 def _with_stores_of_high_halves(llvm_ir: str) -> str:
@@ -40,7 +46,7 @@ def _interleaved_block(block: str, pace: Pace) -> str:
 
 
 def with_hints(llvm_ir: str, C: Constants) -> str:
-    pace = PACES[C.chip.matrix, C.chip.matrix_version]
+    pace = (PACES if C.writes_dq else PACES_OF_WIDE)[C.chip.matrix, C.chip.matrix_version]
     blocks = with_names(_with_stores_of_high_halves(llvm_ir)).split("\n\n")
     places = [n for n, block in enumerate(blocks) if re.search(f"call .*{ROLES['product']}", block)]
     expect(places, "a block of matrix products")

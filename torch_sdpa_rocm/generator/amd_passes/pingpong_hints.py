@@ -22,7 +22,8 @@ READ, COPY, PRODUCT, EXPONENTIAL = (
     for role in ("read", "fetch", "product", "exponential")
 )
 PACE = Pace(gap=3, result=1, read=5, cover=3)  # the fastest on the cycle model
-ALONE = 4  # as in kernels/amd/fwd_pingpong.py
+PACE_OF_WIDE = Pace(gap=3, result=1, read=2, cover=1)  # Earlier reads would spill.
+LATE, ALONE = 3, 4  # as in kernels/amd/fwd_pingpong.py
 PACES_ALONE = {
     ("mfma", 3): Pace(gap=6, result=1, read=4, cover=1),
     ("mfma", 4): Pace(gap=5, result=1, read=4, cover=1),
@@ -59,6 +60,12 @@ def _without_order_barriers(llvm_ir: str) -> str:
     return llvm_ir
 
 
+def _without_barrier(stage: str) -> str:
+    """Triton parts a ring's read from its refill, though they take different buffers."""
+    expect(stage.count("@llvm.amdgcn.s.barrier(") == 1, "one barrier among the products")
+    return re.sub(r"^  (fence |.*@llvm\.amdgcn\.s\.barrier\().*\n", "", stage, flags=re.MULTILINE)
+
+
 def _scheduled(llvm_ir: str, C: Constants) -> str:
     chip = C.chip
     regions = REGION_END.split(llvm_ir)
@@ -70,11 +77,16 @@ def _scheduled(llvm_ir: str, C: Constants) -> str:
     expect(READ.search(multiplies[0]), "LDS reads among the products")
     expect(COPY.search(multiplies[0]) or chip.async_copies == "tensor", "copies among the products")
 
-    pace = PACES_ALONE[chip.matrix, chip.matrix_version] if C.loops == ALONE else PACE
+    pace = PACE_OF_WIDE if C.value_dim > 160 else PACE
+    if C.loops == ALONE:
+        pace = PACES_ALONE[chip.matrix, chip.matrix_version]
 
     def hinted(region: str) -> str:
+        multiplies_here = region is multiplies[0]
+        if multiplies_here and C.loops >= LATE:
+            region = _without_barrier(region)
         # Between WMMAs, LLVM's own scheduler does better with the groups than with a fixed order.
-        if region is multiplies[0] and (chip.matrix == "mfma" or C.loops == ALONE):
+        if multiplies_here and (chip.matrix == "mfma" or C.loops == ALONE):
             first, *lines, last = region.splitlines()
             return "\n".join([first, *interleaved(lines, pace), last, ""])
         calls = (f"  call void @{GROUP}(i32 {k}, i32 {n}, i32 0)\n" for k, n in _groups(region))

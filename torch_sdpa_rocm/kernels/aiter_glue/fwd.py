@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..arguments import Batch, Bias, Dropout, Groups, Rows, RowValues, Scoring, symbol_of
+from ..arguments import Alibi, Batch, Bias, Dropout, Groups, Rows, RowValues, Scoring, Sinks, symbol_of
 from ..common.bounds import key_span
 from ..common.schedule import logsumexps_of_tile, query_rows, values_of_head
 from ..common.scores import Operands
@@ -80,6 +80,8 @@ def asm_finish(
     scoring: Scoring,
     bias: Bias,
     dropout: Dropout,
+    alibi: Alibi,
+    sinks: Sinks,
     C: tl.constexpr,
 ) -> None:
     """Fills the rows that AITER's kernels were not given, and puts their logsumexp in order.
@@ -105,11 +107,11 @@ def asm_finish(
         all_rows = query_rows(output, work, work.head, 0, work.queries)
         clear_the_rest(all_rows, work.first, share.first, share.end, C.value_dim, C)
     else:
-        operands = Operands(query, key, value, bias, scoring, dropout)
+        operands = Operands(query, key, value, bias, scoring, dropout, alibi, sinks)
         SMALL: tl.constexpr = C.for_redoing
         for first in tl.range(work.first, last, SMALL.tile_rows, disable_licm=True):
             part = narrowed(work, first, work.sequence.query_length)
             span = key_span(part.sequence, first, SMALL.tile_rows, C.tile_keys, 1)
-            redone, sums = attend(part, span, operands, shape, SMALL)
+            redone, sums = attend(part, span, operands, batch, 0, SMALL)
             outputs = query_rows(output, part, part.head, first, part.queries)
-            store_results(outputs, logsumexps_of_tile(logsumexp, part, shape), redone, sums, SMALL)
+            store_results(outputs, 0, logsumexps_of_tile(logsumexp, part, shape), redone, sums, SMALL)

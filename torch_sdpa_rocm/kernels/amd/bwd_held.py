@@ -14,7 +14,7 @@ from ..common.mask import key_is_kept, row_is_live
 from ..common.schedule import WorkTile, key_rows, query_rows
 from ..common.tiles import Matrix
 from . import bwd_layouts as layouts
-from .products import within, without_spare_columns
+from .products import within
 
 
 class Keys(NamedTuple):
@@ -109,7 +109,7 @@ def store_totals(
     matrix = _own_rows(gradient, work, C)
     columns = gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
     for part in gl.static_range(layouts.parts(C)):
-        rounded = (without_spare_columns(totals[part], DIM) * scale).to(matrix.data.dtype.element_ty)
+        rounded = (totals[part] * scale).to(matrix.data.dtype.element_ty)
         own, is_kept = own_indices(work, part, LAYOUT, C)
         result = gl.convert_layout(rounded, LAYOUT)
         result = gl.where(is_kept[:, None], result, gl.zeros_like(result))

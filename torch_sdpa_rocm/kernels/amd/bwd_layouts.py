@@ -141,9 +141,9 @@ def in_flight(rows: int, width: int, summed: str, C: Constants) -> gl.constexpr:
 def holds_keys_for(summed: str, C: Constants) -> bool:
     """Whether K stays in registers for that product. The totals and V always do."""
     registers = 512 * 1024 // 4  # of a compute unit, on each chip
-    pair = C.tile_rows * (C.head_dim + C.value_dim)
+    pair = C.tile_rows * -(-(C.head_dim + C.value_dim) // 64) * 64
     totals = pair if C.writes_dv else C.tile_rows * C.head_dim
-    keys = C.tile_rows * C.head_dim // 2
+    keys = C.tile_rows * C.head_width // 2
     copies = max(C.waves // 4, 1)
     needed = totals + pair // 2 + (keys * copies if summed == "keys" else 0)
     step = 2.5 * C.tile_rows * C.tile_keys  # scores, their gradients, and one of them rounded

@@ -37,7 +37,7 @@ from .bwd_walk import (
     start_walk,
     step_after,
 )
-from .products import narrow, product, product_to
+from .products import narrow, product, product_into, product_over
 
 
 class OwnTerms(NamedTuple):
@@ -89,7 +89,7 @@ def _products(keys: Keys, buffers: Buffers, C: gl.constexpr) -> gl.tuple:
     zeros = gl.full([C.part_rows, C.tile_keys], 0.0, gl.float32, layouts.by_key(C))
     parts = gl.tuple([])
     for part in gl.static_range(layouts.parts(C)):
-        parts += (product_to(C.head_dim, keys_for(keys, part, "columns", C), queries, zeros, C),)
+        parts += (product_over(C.head_dim, keys_for(keys, part, "columns", C), queries, zeros, C),)
     return parts
 
 
@@ -99,7 +99,7 @@ def _weight_grads(keys: Keys, buffers: Buffers, deltas: gl.tuple, C: gl.constexp
     grads = buffers.grads.permute([1, 0]).load(layouts.operand(1, "columns", C))
     parts = gl.tuple([])
     for part in gl.static_range(layouts.parts(C)):
-        parts += (product_to(C.value_dim, keys.for_weight_grads[part], grads, deltas[part], C),)
+        parts += (product_over(C.value_dim, keys.for_weight_grads[part], grads, deltas[part], C),)
     return parts
 
 
@@ -137,7 +137,7 @@ def _first_half(
         )  # fmt: skip
         if C.writes_dv:
             used = gl.convert_layout(narrow(weights, DTYPE, C), LEFT, assert_trivial=True)
-            totals += (product(used, grads, value_totals[part], C),)
+            totals += (product_into(C.value_dim, used, grads, value_totals[part], C),)
         rounded = narrow(exact, DTYPE, C)
         if C.writes_dq:
             buffers.score_grads[part].store(rounded)
@@ -161,7 +161,7 @@ def _add_key_grads(
     queries = buffers.queries_by_row.load(layouts.operand(1, "rows", C))
     totals = gl.tuple([])
     for part in gl.static_range(layouts.parts(C)):
-        totals += (product(score_grads[part], queries, key_totals[part], C),)
+        totals += (product_into(C.head_dim, score_grads[part], queries, key_totals[part], C),)
     return totals
 
 

@@ -29,6 +29,7 @@ from ..common.mask import row_is_live
 from ..common.residual import is_given, residual_of, residual_rows
 from ..common.schedule import WorkTile, key_rows, logsumexps_of_tile, query_rows, work_tile_at
 from ..common.sinks import sink_of_head
+from ..common.slices import from_column
 from ..common.softmax import (
     Rescale,
     Softmax,
@@ -40,7 +41,7 @@ from ..common.softmax import (
 from ..common.tiles import Matrix
 from . import layouts
 from .feed import await_copies, land, open_feed, read, refill, start_copy
-from .products import narrow, product, product_to, within, without_spare_columns
+from .products import halves, narrow, product_into, product_over, within
 
 SHARED = gl.constexpr(1)  # The stage that weighs refills V and reads K.
 LEAN = gl.constexpr(2)  # It does no work on memory, since it is the longer one.
@@ -81,10 +82,17 @@ def _offsets_and_mask(
 
 
 @gluon.jit
-def _store(matrix: Matrix, tile: gl.tensor, C: gl.constexpr) -> None:
-    LAYOUT: gl.constexpr = layouts.in_rows(C)
-    offsets, mask = _offsets_and_mask(matrix, C.value_dim, C.value_width, LAYOUT, C)
-    cdna3.buffer_store(gl.convert_layout(tile, LAYOUT), matrix.data, offsets, mask)
+def _store(matrix: Matrix, tile: gl.tensor, DIM: gl.constexpr, C: gl.constexpr) -> None:
+    """It goes through LDS, of which gfx942 has room for 128 columns."""
+    WIDTH: gl.constexpr = tile.shape[1]
+    if WIDTH > 128:
+        left, right = halves(tile, 1)
+        _store(matrix, left, 128, C)
+        _store(from_column(matrix, 128), right, DIM - 128, C)
+    else:
+        LAYOUT: gl.constexpr = layouts.in_rows(WIDTH, C)
+        offsets, mask = _offsets_and_mask(matrix, DIM, WIDTH, LAYOUT, C)
+        cdna3.buffer_store(gl.convert_layout(tile, LAYOUT), matrix.data, offsets, mask)
 
 
 @gluon.jit
@@ -105,7 +113,7 @@ def _rescaled(state: Softmax, rescale: Rescale, C: gl.constexpr) -> Softmax:
 def _scores(
     queries: gl.tensor, key_tile: gl.tensor, scoring: Scoring, C: gl.constexpr
 ) -> gl.tensor:
-    products = product_to(C.head_dim, queries, key_tile, _zeros(C.tile_keys, C), C)
+    products = product_over(C.head_dim, queries, key_tile, _zeros(C.tile_keys, C), C)
     return capped(products, scoring, C) if C.loops == ALONE else products
 
 
@@ -234,7 +242,7 @@ def _visit_keys(
             if C.loops != SHARED:
                 held_values = refill(values, step + 2, firsts[2], held_values, "values", C)
             held_keys = refill(keys, step + AHEAD, firsts[AHEAD], held_keys, "keys", C)
-            total = product(used, read(values, step, "values", C), state.weighted_values, C)
+            total = product_into(C.value_dim, used, read(values, step, "values", C), state.weighted_values, C)
             if C.loops == LEAN:
                 key_tile = read(keys, step + 2, "keys", C)
             state = Softmax(state.row_max, row_sum, total)
@@ -286,7 +294,7 @@ def fwd_pingpong(
         state, top = _visit_keys(state, query, key, value, key_head, of, work, span, steps, C)
 
     joined = gl.convert_layout(gl.sum(state.row_sum, 1), layouts.along(0, C), assert_trivial=True)
-    total = without_spare_columns(state.weighted_values, C.value_dim)
+    total = state.weighted_values
     state = Softmax(state.row_max, joined, total * dropout.rescale if C.dropout else total)
     DTYPE: gl.constexpr = output.data.dtype.element_ty
     largest = largest_weight(top, state.row_max, scale, True)
@@ -295,7 +303,7 @@ def fwd_pingpong(
     is_live, sink = row_is_live(rows, sequence.query_length), sink_of_head(sinks, head)
     exact, row_logsumexps = finish_softmax(state, scale, is_live, surplus, sink)
     rounded = exact.to(DTYPE)
-    _store(query_rows(output, work, head, first_row, work.queries), rounded, C)
+    _store(query_rows(output, work, head, first_row, work.queries), rounded, C.value_dim, C)
     gl.store(logsumexps_of_tile(logsumexp, work, shape) + _rows(C), row_logsumexps, rows < work.queries)
     if is_given(residual):
-        _store(residual_rows(residual, work, first_row, shape, C), residual_of(exact, rounded), C)
+        _store(residual_rows(residual, work, first_row, shape, C), residual_of(exact, rounded), C.value_dim, C)

@@ -89,9 +89,9 @@ def in_flight(name: str, C: Constants) -> gl.constexpr:
 
 
 @gluon.constexpr_function
-def in_rows(C: Constants) -> gl.constexpr:
+def in_rows(width: int, C: Constants) -> gl.constexpr:
     """Of the output on its way to memory, which takes whole rows best."""
-    lanes, across = C.chip.wave_size, C.value_width // 8
+    lanes, across = C.chip.wave_size, width // 8
     return gl.BlockedLayout([1, 8], [lanes // across, across], [C.waves, 1], [1, 0])
 
 

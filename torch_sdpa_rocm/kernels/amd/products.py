@@ -15,18 +15,18 @@ def product(left: gl.tensor, right: gl.tensor, total: gl.tensor, C: gl.constexpr
 
 
 @gluon.jit
-def _halves(operand: gl.tensor, AXIS: gl.constexpr) -> gl.tuple:
+def halves(operand: gl.tensor, AXIS: gl.constexpr) -> gl.tuple:
     ROWS: gl.constexpr = operand.shape[0]
     COLUMNS: gl.constexpr = operand.shape[1]
     if AXIS == 0:
-        halves = operand.reshape([2, ROWS // 2, COLUMNS]).permute([1, 2, 0]).split()
+        both = operand.reshape([2, ROWS // 2, COLUMNS]).permute([1, 2, 0]).split()
     else:
-        halves = operand.reshape([ROWS, 2, COLUMNS // 2]).permute([0, 2, 1]).split()
-    return [gl.convert_layout(half, operand.type.layout, assert_trivial=True) for half in halves]
+        both = operand.reshape([ROWS, 2, COLUMNS // 2]).permute([0, 2, 1]).split()
+    return [gl.convert_layout(half, operand.type.layout, assert_trivial=True) for half in both]
 
 
 @gluon.jit
-def product_to(
+def product_over(
     DEPTH: gl.constexpr, left: gl.tensor, right: gl.tensor, total: gl.tensor, C: gl.constexpr
 ) -> gl.tensor:
     """Sums over the first `DEPTH` columns of `left`, in pieces whose widths are powers of two.
@@ -39,20 +39,35 @@ def product_to(
     if DEPTH > WIDTH - LEAST:
         total = product(left, right, total, C)
     else:
-        lefts, rights = _halves(left, 1), _halves(right, 0)
-        total = product_to(DEPTH, lefts[0], rights[0], total, C)
+        lefts, rights = halves(left, 1), halves(right, 0)
+        total = product_over(DEPTH, lefts[0], rights[0], total, C)
         if DEPTH > WIDTH // 2:
-            total = product_to(DEPTH - WIDTH // 2, lefts[1], rights[1], total, C)
+            total = product_over(DEPTH - WIDTH // 2, lefts[1], rights[1], total, C)
     return total
 
 
 @gluon.jit
-def without_spare_columns(total: gl.tensor, WIDTH: gl.constexpr) -> gl.tensor:
-    """LLVM then sees that they are unused, and drops their products and their registers."""
-    if total.shape[1] > WIDTH:
-        columns = gl.arange(0, total.shape[1], gl.SliceLayout(0, total.type.layout))
-        total = gl.where((columns & -16 < WIDTH)[None, :], total, 0.0)
+def _without_spare_columns(total: gl.tensor, WIDTH: gl.constexpr) -> gl.tensor:
+    ROWS: gl.constexpr = total.shape[0]
+    COLUMNS: gl.constexpr = total.shape[1]
+    if WIDTH <= 0:
+        total = gl.zeros_like(total)
+    elif WIDTH <= COLUMNS - total.type.layout.instr_shape[1]:
+        left, right = halves(total, 1)
+        both = gl.join(
+            _without_spare_columns(left, WIDTH), _without_spare_columns(right, WIDTH - COLUMNS // 2)
+        )
+        both = both.permute([0, 2, 1]).reshape([ROWS, COLUMNS])
+        total = gl.convert_layout(both, total.type.layout, assert_trivial=True)
     return total
+
+
+@gluon.jit
+def product_into(
+    WIDTH: gl.constexpr, left: gl.tensor, right: gl.tensor, total: gl.tensor, C: gl.constexpr
+) -> gl.tensor:
+    """Gives zeros past `WIDTH` columns, so LLVM drops their products, reads and registers."""
+    return _without_spare_columns(product(left, right, total, C), WIDTH)
 
 
 @gluon.jit
