@@ -64,7 +64,7 @@ def _on_model(kernel: Kernel, spec: KernelSpec) -> tuple[float, Sequence[Tensor]
 def heaviest_spec(row: Row) -> KernelSpec:
     """Of those that the row covers."""
     dtype = "bf16" if row.bytes == 2 else "fp32"
-    spec = KernelSpec(dtype, row.width, row.width, kind=row.kernel)
+    spec = KernelSpec(dtype, int(row.width), int(row.width), kind=row.kernel)
     if row.kernel == "decode":
         spec = replace(spec, scoring="scaled", rows=row.tiles.rows)
     if row.extras:
@@ -154,7 +154,9 @@ def main() -> None:
     )
     parser.add_argument("--kernel", nargs="+", choices=KINDS, default=list(KINDS))
     parser.add_argument("--bytes", nargs="+", type=int, choices=(2, 4), default=[2])
-    parser.add_argument("--width", nargs="+", type=int, choices=(64, 128, 256), default=[64, 128])
+    parser.add_argument(
+        "--width", nargs="+", choices=("64", "128", "256", "576"), default=["64", "128"]
+    )
     parser.add_argument("--extras", nargs="+", type=int, choices=(0, 1), default=[0])
     parser.add_argument("--steps", type=int, choices=range(1, 10), default=4, help="for each row")
     parser.add_argument("--output", type=Path, metavar="FILE", help="default: the table itself")

@@ -1,6 +1,6 @@
 import contextlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -42,6 +42,7 @@ class Backend:
     emulated_chip: str | None = None
     wave_order: str | None = None
     fewest_tuned_rows: int | None = None  # if not the dispatcher's own number
+    emulation: object = None
 
     @property
     def is_gpu_like(self):
@@ -125,6 +126,7 @@ def backend(request):
         if chip := backend.emulated_chip:
             skip_unless_buildable(chip)
             emulation = stack.enter_context(emulate(chip, wave_order=backend.wave_order))
+            backend = replace(backend, emulation=emulation)
             is_idle = request.node.get_closest_marker("launches_nothing") is not None
             stack.enter_context(checking_launches(emulation, is_idle))
         if backend.fewest_tuned_rows is not None:

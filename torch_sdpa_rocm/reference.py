@@ -79,8 +79,15 @@ def dense_attention_reference(
     if alignment is not None and diagonal_offsets is not None:
         raise ValueError("give alignment or diagonal_offsets, not both")
     is_banded = is_causal or window_left is not None or window_right is not None
-    if (is_banded or alibi_slopes is not None) and queries != keys and alignment is None and diagonal_offsets is None:
-        raise ValueError("a causal or windowed call with Sq != Sk needs an alignment, as does ALiBi")
+    if (
+        (is_banded or alibi_slopes is not None)
+        and queries != keys
+        and alignment is None
+        and diagonal_offsets is None
+    ):
+        raise ValueError(
+            "a causal or windowed call with Sq != Sk needs an alignment, as does ALiBi"
+        )
     if any(kind.__name__ == "CausalBias" for kind in type(bias).__mro__):
         bias = _values_of(bias, queries, keys, query.device)
     if scale is None:

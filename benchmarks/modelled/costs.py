@@ -21,7 +21,7 @@ COLUMNS = ["chip", "direction", "kernel", "pairs", "head_dim", "tile", "resident
 COLUMNS += ["call_ns", "row_ns", "part_ns", "start_ns", "step_ns", "edge_ns"]
 # Whole tiles for every kernel, and so many that the last round of workgroups does not count.
 BATCH, KEY_HEADS, GROUP = 64, 32, 2
-TILED, WALKS, CAUSAL = 768, (512, 2048), 1536
+TILED, WALKS, CAUSAL = 768, (768, 2304), 1536
 
 
 def _nanoseconds(figure: Figure, *kernels: str) -> float:

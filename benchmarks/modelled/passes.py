@@ -81,12 +81,17 @@ class Pass:
             workload.heads // workload.key_heads,
         )
         elements = 1 if workload.given_as == "packed" else batch
-        self.share = Share(elements, workload.key_heads, workload.batch // batch)
+        is_causal = workload.causal and workload.window_left is None and workload.given_as != "mask"
+        bias_copies = workload.key_heads if workload.bias else workload.batch // batch
+        self.share = Share(
+            elements, workload.key_heads, workload.batch // batch, is_causal, bias_copies
+        )
         shape = replace(workload, batch=batch, heads=group, key_heads=1)
         inputs = make_inputs(shape, torch.device("cpu"))
         self.work = inputs.useful_work() * workload.key_heads * self.share.batches
-        for tensor in inputs.tensors:
-            tensor.requires_grad_(is_backward)
+        for tensor in (*inputs.tensors, inputs.sinks):
+            if tensor is not None:
+                tensor.requires_grad_(is_backward)
         runner = ours(inputs)
         with _LastCall() as self._call:
             output = runner.run()

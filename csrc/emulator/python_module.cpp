@@ -62,6 +62,8 @@ PYBIND11_MODULE(_emulator, module) {
   py::class_<Timing>(module, "Timing", py::module_local())
       .def_property_readonly(
           "megahertz", [](const Timing& timing) { return model::rates_of(*timing.chip).megahertz; })
+      .def_property_readonly("compute_units",
+                             [](const Timing& timing) { return timing.chip->compute_units; })
       .def_readonly("resident_workgroups", &Timing::resident_workgroups)
       .def_readonly("cycles", &Timing::cycles)
       .def_readonly("matrix_cycles", &Timing::matrix_cycles)

@@ -11,18 +11,19 @@ import torch
 
 from support.checks import check_call, random_inputs
 from support.mock_hip import skip_unless_buildable
+from support.tuning import NEVER, tuned_from
 from torch_sdpa_rocm._extension import native
 from torch_sdpa_rocm.generator.compiler import run_triton, to_kernel
 from torch_sdpa_rocm.generator.installed_triton import triton_version
 from torch_sdpa_rocm.generator.spec import (
     BIAS_LAYOUTS,
     DTYPES,
-    SCORINGS,
     KernelSpec,
 )
 from torch_sdpa_rocm.generator.store import find_kernel, kernel_for_dispatcher
 from torch_sdpa_rocm.generator.tile_table import choose_tiles
 from torch_sdpa_rocm.kernels.chips import AMD_ARCHITECTURES, find_chip
+from torch_sdpa_rocm.kernels.registry import SCORINGS
 from torch_sdpa_rocm.testing import emulate
 from torch_sdpa_rocm.testing._audit import audit_kernel
 from torch_sdpa_rocm.testing._trial_calls import TORCH_DTYPES
@@ -93,7 +94,7 @@ def check_on_the_emulator(kernel, spec):
     native.clear_plans()
     native.set_kernel_source(hand_over)
     try:
-        with emulate(kernel.architecture, wave_order="to_barrier") as chip:
+        with emulate(kernel.architecture, wave_order="to_barrier") as chip, tuned_from(NEVER):
             check_call(*inputs, key_lengths=[keys, 77], query_lengths=[41, 70], **options)
     finally:
         native.set_kernel_source(kernel_for_dispatcher)

@@ -1,25 +1,32 @@
 """Dropout's mask depends on the seed and the indices alone, on every backend."""
 
-import numpy as np
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 from support.checks import assert_same, check_call, check_gradients, random_inputs
 from torch_sdpa_rocm import attention, scaled_dot_product_attention
-from torch_sdpa_rocm.reference import _kept, _philox
+from torch_sdpa_rocm.reference import _kept, _mix
 
 
-@pytest.mark.parametrize(
-    ("words", "expected"),
-    [
-        ((0, 0, 0), (0xFF1DAE59, 0x6CD10DF2)),
-        ((0xFFFFFFFF,) * 3, (0x2C3F628B, 0xAB4FD7AD)),
-        ((0x243F6A88, 0x85A308D3, 0x13198A2E), (0xDD7CE038, 0xF62A4C12)),
-    ],
-)
-def test_the_oracle_gives_random123s_known_answers(words, expected):
-    assert _philox(*map(np.uint64, words)) == expected
+def test_the_oracle_gives_murmurhash3s_known_answers():
+    """Those for no input, which are its finaliser of the seed."""
+    assert [_mix(seed) for seed in (0, 1, 0xFFFFFFFF)] == [0, 0x514E28B7, 0x81F16F39]
+
+
+@pytest.mark.parametrize("p", [0.1, 0.5])
+def test_the_weights_of_a_block_are_independent_though_they_share_one_draw(p):
+    dropped = ~_kept(11, p, 0, 4, 2048, range(1024))
+    blocks = dropped.view(-1, 16, 64, 16).transpose(1, 2).reshape(-1, 256).double()
+    count, variance = len(blocks), p * (1 - p)
+    assert (blocks.mean(0) - p).abs().max() < 4.5 * (variance / count) ** 0.5
+    assert blocks.T.corrcoef().triu(1).abs().max() < 5 / count**0.5
+    # How many of a block, of a row and of a column are dropped is binomial.
+    for counts, size in ((blocks.sum(1), 256), (dropped.sum(2), 1024), (dropped.sum(1), 2048)):
+        scaled = (counts.double().flatten() - size * p) / (size * variance) ** 0.5
+        skew = (1 - 2 * p) / (size * variance) ** 0.5
+        for power, expected, spread in ((2, 1, 2), (3, skew, 15), (4, 3, 96)):
+            assert abs(scaled.pow(power).mean() - expected) < 4.5 * (spread / len(scaled)) ** 0.5
 
 
 def test_masks_are_fair_and_independent():
@@ -55,8 +62,8 @@ def test_forward_and_backward_agree_on_it(backend):
     check_gradients(*inputs, **options)
 
 
-def test_tiles_that_begin_at_an_odd_key_or_row_read_nothing_before_it(backend):
-    """Key 36 is padding and row 26 has no key, so both hold NaN. Each is half of a pair."""
+def test_tiles_that_begin_inside_a_block_read_nothing_before_it(backend):
+    """Key 36 is padding and row 26 has no key, so both hold NaN. Their blocks have others."""
     inputs = random_inputs(1, 2, queries=140, keys=170)
     options = {"key_starts": [37], "diagonal_offsets": [10], "is_causal": True, "window_left": 50}
     options |= {"dropout_p": 0.2, "dropout_seed": [7]}

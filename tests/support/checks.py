@@ -6,12 +6,14 @@ import math
 import torch
 
 from torch_sdpa_rocm import attention
+from torch_sdpa_rocm._registration.schemas import DIFFERENTIABLE
 from torch_sdpa_rocm.reference import dense_attention_reference
 from torch_sdpa_rocm.testing._accuracy import (
     fill_padding,
     gradient_inaccuracy,
     gradients_of,
     inaccuracy,
+    padding_of,
 )
 
 INF = math.inf
@@ -70,26 +72,26 @@ def check_call(query, key, value, **options):
     return results
 
 
-def random_grads(query, key, value, **options):
+def random_grads(query, key, value, spoils_keyless_rows=True, **options):
     """For the output and the logsumexp, with NaN in every row that is padded or sees no key."""
     output, logsumexp = dense_attention_reference(query, key, value, **options)
     is_empty = logsumexp.isneginf()
+    if not spoils_keyless_rows:  # Beside a bias, those would make the portable kernels redo a pass.
+        is_empty = padding_of(query, key, options)[0][..., 0]
     return (
         torch.randn_like(output).to(query.dtype).masked_fill(is_empty[..., None], NAN),
         torch.randn_like(logsumexp).float().masked_fill(is_empty, NAN),
     )
 
 
-def check_gradients(query, key, value, wanted=None, **options):
+def check_gradients(query, key, value, wanted=None, spoils_keyless_rows=True, **options):
     """With NaN in the padding, and a gradient for both results."""
     options = with_tensors(options)
     fill_padding(query, key, value, options)
     arguments = {"query": query, "key": key, "value": value, **options}
-    bias = options.get("bias")
-    wanted = wanted or ["query", "key", "value"] + ["bias"] * (
-        bias is not None and bias.is_floating_point()
-    )
-    grads = random_grads(**arguments)
+    given = (name for name in DIFFERENTIABLE if arguments.get(name) is not None)
+    wanted = wanted or [name for name in given if arguments[name].is_floating_point()]
+    grads = random_grads(**arguments, spoils_keyless_rows=spoils_keyless_rows)
     gradients = gradients_of(attention, grads, wanted, **arguments)
     assert gradient_inaccuracy(gradients, grads, **arguments) is None
     return gradients

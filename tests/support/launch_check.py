@@ -21,12 +21,13 @@ FORWARD_OPERATORS = {
 
 
 def _gradients_written_by(kernels):
-    """Of query, key, value and bias."""
-    if any(name.startswith(("aiter::fmha_bwd", "bwd_one_pass")) for name in kernels):
-        assert not any(re.match("bwd_(dq|dk|dv|dbias)", name) for name in kernels)
-        return [True, True, True, False]
-    writers = ("dq", "dkdv|dk", "dkdv|dv", "dbias")
-    return [any(re.match(f"bwd_({writer})_", name) for name in kernels) for writer in writers]
+    """Of query, key, value, bias and sinks."""
+    writers = ("dq", "dkdv|dk", "dkdv|dv", "dbias", "dsinks")
+    written = [any(re.match(f"bwd_({writer})_", name) for name in kernels) for writer in writers]
+    if any(name.startswith(("aiter::fmha_bwd", "bwd_prepare")) for name in kernels):
+        assert not any(written[:3])
+        written[:3] = True, True, True
+    return written
 
 
 class _LaunchCheck(TorchDispatchMode):

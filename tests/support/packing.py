@@ -40,8 +40,9 @@ def check_packed(
     assert output.is_contiguous() and logsumexp.is_contiguous()
     assert_accurate((rows.unpack(output), rows.unpack(logsumexp.T, -torch.inf)), **padded)
     grads = random_grads(**padded)
+    wanted = NAMES + ["sinks"] * ("sinks" in options)
     found = gradients_of(
-        varlen_attention, (rows.pack(grads[0]), rows.pack(grads[1]).T), NAMES, **packed
+        varlen_attention, (rows.pack(grads[0]), rows.pack(grads[1]).T), wanted, **packed
     )
-    found = {name: packings[name].unpack(gradient) for name, gradient in found.items()}
+    found |= {name: packings[name].unpack(found[name]) for name in NAMES}
     assert gradient_inaccuracy(found, grads, **padded) is None

@@ -14,3 +14,11 @@ def tuned_from(rows):
         yield
     finally:
         native.exchange_fewest_tuned_rows(before)
+
+
+@contextlib.contextmanager
+def without_redoing(emulation):
+    """The portable kernels that follow a tuned backward would hide its faults, so they must idle."""
+    yield
+    redoing = [run for run in emulation._stream.launches if run.kernel.startswith("bwd_redo_")]
+    assert redoing and not any(run.matrix_instructions for run in redoing)

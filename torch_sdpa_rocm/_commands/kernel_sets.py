@@ -10,7 +10,7 @@ import torch
 from .._backends import use_backend
 from .._explanations import specs_of_every_choice
 from .._extension import native
-from ..generator.spec import BIAS_LAYOUTS, KernelSpec
+from ..generator.spec import BIAS_LAYOUTS, LARGEST_PAGED_HEAD_DIM, KernelSpec
 from ..kernels.aiter_families import ASM_KERNELS
 from ..kernels.chips import find_chip
 from ..testing._trial_calls import Size, trial_arguments
@@ -18,6 +18,8 @@ from ..testing._trial_calls import Size, trial_arguments
 # With these few, the calls below split their keys, and the ragged one ranks its sequences.
 COMPUTE_UNITS = 8
 LONG, DECODING = Size(1, 1024, 1024, 2), (Size(1, 1, 1024, 2), Size(1, 16, 1024, 4))
+# With few keys, and a few more, the tuned kernels for AMD have other tiles.
+PREFILL = LONG, Size(1, 1024, 256, 2), Size(1, 1024, 128, 2)
 WANTED = ((True, True, True), (False, True, False), (False, False, True))  # dQ, dK, dV
 
 
@@ -29,27 +31,33 @@ def _variants(options: argparse.Namespace) -> Iterator[KernelSpec]:
         options.bias or ["none"],
     ):
         plain = KernelSpec(dtype, dims[0], dims[1], scoring)
-        for dropout in {False, options.dropout}:
-            spec = replace(plain, dropout=dropout, bias_dtype=bias.replace("query", dtype))
+        for dropout, alibi in itertools.product({False, options.dropout}, {False, options.alibi}):
+            spec = replace(
+                plain, dropout=dropout, alibi=alibi, bias_dtype=bias.replace("query", dtype)
+            )
             if bias == "none":
                 yield from (replace(spec, packed=packed) for packed in {False, options.varlen})
             else:
                 yield from (replace(spec, bias_layout=layout) for layout in BIAS_LAYOUTS)
         for cache, is_small in itertools.product(options.paged or [], {False, options.small_pages}):
-            if bias == "none":
-                yield replace(plain, pages=cache.replace("query", dtype), small_pages=is_small)
+            if bias == "none" and max(dims) <= LARGEST_PAGED_HEAD_DIM:
+                paged = replace(plain, pages=cache.replace("query", dtype), small_pages=is_small)
+                yield from (replace(paged, alibi=alibi) for alibi in {False, options.alibi})
 
 
-def _for_variant(spec: KernelSpec, with_backward: bool) -> Iterator[KernelSpec]:
-    for size in (LONG, *DECODING):
+def _for_variant(spec: KernelSpec, options: argparse.Namespace) -> Iterator[KernelSpec]:
+    for size in (*PREFILL, *DECODING):
         operator, arguments = trial_arguments(spec, size, torch.empty)
         yield from specs_of_every_choice(operator, **arguments)
-    for wanted in WANTED * (with_backward and spec.pages == "none"):
-        operator, arguments = trial_arguments(spec, LONG, torch.empty)
+    gradients = WANTED * (options.backward and spec.pages == "none")
+    for size, wanted, has_sinks in itertools.product(PREFILL, gradients, {False, options.sinks}):
+        operator, arguments = trial_arguments(spec, size, torch.empty)
+        if has_sinks:
+            arguments["sinks"] = torch.empty(size.heads_per_key_head)
         for name, is_wanted in zip(("query", "key", "value"), wanted, strict=True):
             arguments[name].requires_grad_(is_wanted)
-        of_bias = all(wanted) and spec.bias_dtype not in ("none", "bool")
-        yield from specs_of_every_choice(operator, **arguments, wanted=[*wanted, of_bias])
+        others = all(wanted) and spec.adds_bias, all(wanted) and has_sinks
+        yield from specs_of_every_choice(operator, **arguments, wanted=[*wanted, *others])
 
 
 def _small_kernels(architecture: str) -> Iterator[KernelSpec]:
@@ -74,9 +82,7 @@ def specs_for(architecture: str, options: argparse.Namespace) -> list[KernelSpec
     gpu = native.absent_gpu(architecture, find_chip(architecture).is_amd, COMPUTE_UNITS)
     outer = native.exchange_stand_in(gpu, 0)
     try:
-        specs = [
-            spec for each in _variants(options) for spec in _for_variant(each, options.backward)
-        ]
+        specs = [spec for each in _variants(options) for spec in _for_variant(each, options)]
         return list(dict.fromkeys([*specs, *_small_kernels(architecture)]))
     finally:
         native.exchange_stand_in(*outer)

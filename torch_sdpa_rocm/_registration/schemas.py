@@ -20,7 +20,13 @@ WITH_RESIDUAL = {
     ),
 }
 PAGED = torch.ops.sdpa_rocm.paged_attention.default
-DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks")  # in the order of `wanted` and the gradients
+DIFFERENTIABLE = (
+    "query",
+    "key",
+    "value",
+    "bias",
+    "sinks",
+)  # in the order of `wanted` and the gradients
 
 
 def check_memory(operator: Any, named: dict[str, Any]) -> None:

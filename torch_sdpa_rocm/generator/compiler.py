@@ -16,6 +16,7 @@ from ..kernels.chips import Chip
 from ..kernels.constants import Constants
 from ..kernels.registry import KINDS, Tiles, asm_backward_dims, residual_dims
 from . import triton_compat
+from .amd_passes.lds_swizzles import with_swizzles
 from .amd_passes.wmma_spacing import with_wmma_spacing
 from .installed_triton import compiler_identity, triton_version, why_not_buildable
 from .kernel import Kernel, source_digest
@@ -101,7 +102,9 @@ def constants(spec: KernelSpec, chip: Chip, tiles: Tiles) -> Constants:
         loops=tiles.loops,
         descriptors=bool(tiles.descriptors) and rows_are_vectors,
     )
-    return replace(usual, descriptors=usual.descriptors and not usual.is_wide, **KINDS[spec.kind].constants)
+    return replace(
+        usual, descriptors=usual.descriptors and not usual.is_wide, **KINDS[spec.kind].constants
+    )
 
 
 def signature(spec: KernelSpec) -> dict[str, Any]:
@@ -191,8 +194,10 @@ def run_triton(spec: KernelSpec, chip: Chip, tiles: Tiles) -> CompiledKernel:
         if kind.llvm_pass:
             module = importlib.import_module(f".amd_passes.{kind.llvm_pass}", __package__)
             stack.enter_context(
-                triton_compat.rewriting_llvm_ir(partial(module.with_hints, C=fixed))
+                triton_compat.rewriting("llir", partial(module.with_hints, C=fixed))
             )
+        elif chip.matrix == "wmma":
+            stack.enter_context(triton_compat.rewriting("ttgir", with_swizzles))
         return triton_compat.compile_function(source_of(spec), arguments, chip, options)
 
 

@@ -9,7 +9,7 @@ FP8_DTYPES = ("e4m3fn", "e4m3fnuz")
 PAGE_RUN = 16
 DTYPES = ("bf16", "fp16", "fp32")
 BIAS_LAYOUTS = ("keys", "aligned", "strided")
-LARGEST_HEAD_DIM = 576
+LARGEST_HEAD_DIM, LARGEST_PAGED_HEAD_DIM = 576, 256
 
 
 @dataclass(frozen=True)

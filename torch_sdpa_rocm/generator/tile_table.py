@@ -13,7 +13,7 @@ TABLES = Path(__file__).with_name("tiles")
 
 @dataclass(frozen=True)
 class Row:
-    """Covers elements of `bytes` and head dimensions up to `width`.
+    """Covers elements of `bytes` and head dimensions up to `width`, written as D or D/Dv.
 
     A row whose `extras` is 1 leaves room for a bias, a soft cap, ALiBi, dropout, fp8 and small
     pages, except that a tuned kernel needs 2 for a floating bias.
@@ -22,17 +22,19 @@ class Row:
 
     kernel: str
     bytes: int
-    width: int
+    width: str
     extras: int
     tiles: Tiles
 
     def covers(self, spec: KernelSpec) -> bool:
         needs_extras = spec.bias_dtype != "none" or spec.scoring == "softcap" or spec.dropout
         needs_extras |= spec.alibi or spec.pages in FP8_DTYPES or spec.small_pages
+        widths = [int(width) for width in self.width.split("/")]
         return (
             (self.kernel, self.bytes) == (KINDS[spec.kind].tiles, ELEMENT_BYTES[spec.dtype])
             and spec.rows in (0, self.tiles.rows)
-            and self.width >= max(spec.head_dim, spec.value_dim)
+            and spec.head_dim <= widths[0]
+            and spec.value_dim <= widths[-1]
             and self.extras >= needs_extras + (spec.is_tuned and spec.adds_bias)
         )
 
@@ -44,7 +46,7 @@ def table_path(chip: Chip) -> Path:
 def read_table(path: Path) -> list[Row]:
     rows = (row.values() for row in read_rows(path))
     return [
-        Row(kernel, int(size), int(width), int(extras), Tiles(*map(int, tiles)))
+        Row(kernel, int(size), width, int(extras), Tiles(*map(int, tiles)))
         for kernel, size, width, extras, *tiles in rows
     ]
 

@@ -9,7 +9,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -65,16 +65,29 @@ def _lower(
         return rewrite(lower(module, metadata))
 
 
+def _lay_out(
+    lay_out: Any, rewrite: Callable[[str], str], _: str, module: Any, metadata: Any
+) -> Any:
+    from triton._C.libtriton import ir
+
+    with tempfile.NamedTemporaryFile("w", suffix=".ttgir", encoding="utf-8") as file:
+        file.write(rewrite(str(lay_out(module, metadata))))
+        file.flush()
+        rewritten = ir.parse_mlir_module(file.name, module.context)
+    rewritten.context = module.context
+    return rewritten
+
+
 @contextlib.contextmanager
-def rewriting_llvm_ir(rewrite: Callable[[str], str]) -> Iterator[None]:
-    """Of the AMD kernels that this thread compiles. Triton's hook is one for the whole process."""
+def rewriting(stage: Literal["ttgir", "llir"], rewrite: Callable[[str], str]) -> Iterator[None]:
+    """The IR of the AMD kernels that this thread compiles. Triton has one hook for the process."""
     knobs, thread = triton.knobs.runtime, threading.get_ident()
-    earlier = knobs.add_stages_inspection_hook
+    earlier, run = knobs.add_stages_inspection_hook, _lower if stage == "llir" else _lay_out
 
     def hook(*given: Any) -> Any:
         if given and threading.get_ident() == thread:
             _, stages, options, *_ = given
-            stages["llir"] = partial(_lower, stages["llir"], rewrite, options.arch)
+            stages[stage] = partial(run, stages[stage], rewrite, options.arch)
         # With no arguments, it is asked what to add to a cache key.
         return earlier(*given) if earlier else ("", "")
 

@@ -163,7 +163,7 @@ class Grid(NamedTuple):
     first_batch: Int64
     first_head: Int32
     pairs: Int32
-    heads_per_xcd: Int32  # neighbours that share K and V; it divides `pairs`
+    heads_per_xcd: Int32  # neighbours whose tiles start together; it divides `pairs`
     xcds: Int32
     order: Words  # the batch elements, longest first; null for their own order
 

@@ -20,7 +20,7 @@ class Tiles:
     descriptors: int  # 1: the copy engine loads K and V, if their rows are 16-byte aligned
     # 1: a branch masks the edge tiles, and the pipeline of loads fills once. 2: they have a loop
     # of their own. AMD needs 2: with a branch between the products, the weights go through LDS.
-    # For `amd/fwd_pingpong.py`, it is the way in which a step is divided between the two stages.
+    # For `amd/fwd_pingpong.py`, it chooses how a step is arranged.
     loops: int
 
 
@@ -44,7 +44,7 @@ class Tuned:
     fewest_rows: int = 129
     fewest_keys: int = 0
     most_keys: int = 0  # 0 is no limit
-    most_rows_or_visible: int = 0  # Either Sq or the keys that a row sees must be within it.
+    most_visible: int = 0  # keys that one row sees, unless Sq is at most 128
     adds_dq: bool = False  # to an fp32 buffer, in no fixed order
 
 
@@ -90,7 +90,9 @@ _TO_128 = tuple((dim, dim) for dim in range(32, 129, 8))
 _OVER_128 = (*((dim, dim) for dim in range(136, 257, 8)), (192, 128))
 _ON_AMD = Tuned(_AMD, ((3, 7), (3, 9)), _TO_128, features=FEATURES, scorings=SCORINGS)
 _BWD_ON_AMD = replace(_ON_AMD, before=("bwd_prepare",), fewest_keys=129)
-_ON_HOPPER = Tuned(_HOPPER, ((3, 6), (3, 9)), ((64, 64), (128, 128), (256, 256)), features=("sinks",))
+_ON_HOPPER = Tuned(
+    _HOPPER, ((3, 6), (3, 9)), ((64, 64), (128, 128), (256, 256)), features=("sinks",)
+)
 _FWD, _BWD = "amd.fwd_pingpong:fwd_pingpong", "amd.bwd_one_pass:bwd_one_pass"
 _PACK = "common.bias_packing:pack_bias"
 # One head at a time, since its dQ must stay in cache too. Both kernels that round it count alike.
@@ -127,15 +129,15 @@ _RECORDS = [
          replace(_MOVING, rows=32, keys=64, warps=1)),  # columns, and splits
 
     Kind("fwd_narrow", _FWD, "tiles", "fwd_narrow", llvm_pass="pingpong_hints",
-         tuned=replace(_ON_AMD, fewest_rows=65, most_rows_or_visible=128)),
+         tuned=replace(_ON_AMD, fewest_rows=65, most_visible=512)),
     Kind("fwd_pingpong", _FWD, "tiles", "fwd_pingpong", llvm_pass="pingpong_hints",
          tuned=replace(_ON_AMD, head_dims=_TO_128 + _OVER_128)),
-    Kind("bwd_few_keys", _BWD, "tiles", "bwd_few_keys", {"adds_dq": False},
+    Kind("bwd_few_keys", _BWD, "tiles", "bwd_narrow", {"adds_dq": False},
          is_over_keys=True, llvm_pass="one_pass_hints",
          tuned=replace(_BWD_ON_AMD, fewest_rows=65, fewest_keys=33, most_keys=128)),
-    Kind("bwd_narrow", _BWD, "tiles", "bwd_few_keys", is_over_keys=True, llvm_pass="one_pass_hints",
+    Kind("bwd_narrow", _BWD, "tiles", "bwd_narrow", is_over_keys=True, llvm_pass="one_pass_hints",
          tuned=replace(_BWD_ON_AMD, after=("bwd_round_dq",), adds_dq=True,
-                       most_rows_or_visible=128)),
+                       most_visible=512)),
     Kind("bwd_one_pass", _BWD, "tiles", "bwd_one_pass",
          is_over_keys=True, llvm_pass="one_pass_hints",
          tuned=replace(_BWD_ON_AMD, after=("bwd_round_dq",), adds_dq=True)),

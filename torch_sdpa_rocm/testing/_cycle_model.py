@@ -44,6 +44,8 @@ def time_launches(emulation: Emulation, call: Callable[[], object]) -> dict[str,
 def time_kernel(kernel: Kernel, spec: KernelSpec) -> tuple[Timing, Any]:
     """On a dense call, whose results are given too. Raises if the kernel lacks a wait."""
     size = FEW_KEYS if KINDS[spec.kind].is_over_keys else ONE_ROW if spec.rows else FEW_ROWS
+    if (tuned := KINDS[spec.kind].tuned) and (most := tuned.most_keys or tuned.most_visible):
+        size = Size(2, size.queries, most)
     results: list[Any] = []
     with serving(kernel), emulate(kernel.architecture, wave_order="to_barrier") as emulation:
         call = trial_call(spec, size)

@@ -6,6 +6,7 @@ XCDS: int
 
 class Timing:
     megahertz: int
+    compute_units: int
     resident_workgroups: int
     cycles: int
     matrix_cycles: int

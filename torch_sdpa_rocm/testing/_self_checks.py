@@ -40,7 +40,7 @@ def _arguments(
 ) -> dict[str, Any]:
     """Grouped heads stored as BSHD, with NaN in the padding."""
     if is_padded:
-        options["key_lengths"] = torch.tensor(LENGTHS)
+        options["key_lengths"] = torch.tensor(LENGTHS).clamp(max=keys)
         options["query_lengths"] = options["key_lengths"].clamp(max=queries)
     query = torch.randn(2, queries, 4, dim, dtype=dtype).transpose(1, 2)
     key, value = (
@@ -61,7 +61,7 @@ def _backward(attend: Callable[..., Any] = attention, **options: Any) -> str | N
     query = arguments["query"]
     shape = *query.shape[:3], arguments["value"].shape[3]
     grads = torch.randn(shape, dtype=query.dtype), torch.randn(shape[:3])
-    wanted = [name for name in (*NAMES, "bias") if name in arguments]
+    wanted = [name for name in (*NAMES, "bias", "sinks") if name in arguments]
     return gradient_inaccuracy(gradients_of(attend, grads, wanted, **arguments), grads, **arguments)
 
 
@@ -72,6 +72,7 @@ def _both(attend: Callable[..., Any] = attention, **options: Any) -> str | None:
 def _with_features() -> str | None:
     options: dict[str, Any] = {"bias": torch.randn(2, 1, 300, 300)}
     options |= {"key_starts": torch.tensor([0, 9]), "dropout_seed": torch.tensor([1])}
+    options |= {"sinks": torch.randn(4), "alibi_slopes": torch.rand(4) / 8}
     return _both(dim=64, softcap=5.0, window_left=99, dropout_p=0.2, **options)
 
 
@@ -152,9 +153,11 @@ class Check(NamedTuple):
 
 def _tuned_check(kind: Kind) -> Check:
     assert kind.tuned
-    (dim, value_dim), dtype = kind.tuned.head_dims[0], TORCH_DTYPES[kind.tuned.dtypes[0]]
+    dims, dtype = kind.tuned.head_dims, TORCH_DTYPES[kind.tuned.dtypes[0]]
+    dim, value_dim = next((usual for usual in [(64, 64), (192, 128)] if usual in dims), dims[0])
+    keys = kind.tuned.most_keys or (300 if kind.tuned.most_visible else 600)
     run = _backward if kind.is_backward else _forward
-    options: dict[str, Any] = {"dim": dim, "value_dim": value_dim, "dtype": dtype}
+    options: dict[str, Any] = {"dim": dim, "value_dim": value_dim, "dtype": dtype, "keys": keys}
     options |= SCORING_OPTIONS[kind.tuned.scorings[0]]
     return Check("generated", partial(run, **options), kind=kind)
 
@@ -163,13 +166,13 @@ _DENSE: dict[str, Any] = {"queries": 256, "keys": 256, "is_padded": False}
 CHECKS = {
     "reference": Check("reference", partial(_both, **CAUSAL)),
     "forward, bf16": Check("generated", partial(_forward, **CAUSAL)),
-    "forward, fp16": Check("generated", partial(_forward, queries=99, dim=64, dtype=torch.float16)),
+    "forward, fp16": Check("generated", partial(_forward, queries=60, dim=64, dtype=torch.float16)),
     "forward, fp32": Check("generated", partial(_forward, dim=32, dtype=torch.float32)),
     "longest first": Check("generated", _ordered),
     "backward": Check("generated", partial(_backward, **CAUSAL)),
     "backward, deterministic": Check("generated", _deterministic),
     "backward, huge scores": Check("generated", _huge_scores),
-    "bias, soft cap, window, dropout": Check("generated", _with_features),
+    "all that acts on the scores": Check("generated", _with_features),
     "packed": Check("generated", partial(_both, _packed, dim=64, **CAUSAL)),
     "decode": Check("generated", partial(_forward, queries=1)),
     "decode, 16 rows": Check("generated", partial(_forward, queries=16, **CAUSAL)),
@@ -177,7 +180,11 @@ CHECKS = {
     "paged, e4m3fn": Check("generated", partial(_paged, torch.float8_e4m3fn)),
     "paged, e4m3fnuz": Check("generated", partial(_paged, torch.float8_e4m3fnuz)),
     "graph replay": Check("generated", _replayed),
-    **{f"tuned, {name}": _tuned_check(kind) for name, kind in KINDS.items() if kind.tuned},
+    **{
+        f"tuned, {name}": _tuned_check(kind)
+        for name, kind in KINDS.items()
+        if kind.tuned and kind.tuned.chips
+    },
     "asm forward, dense": Check("asm", partial(_forward, **_DENSE)),
     "asm forward, dense causal": Check("asm", partial(_forward, **_DENSE, **CAUSAL)),
     "asm forward, padded": Check("asm", _forward),

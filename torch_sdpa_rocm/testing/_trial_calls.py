@@ -47,6 +47,15 @@ def has_trial(spec: KernelSpec) -> bool:
     return spec.is_tuned or spec.kind in ("fwd", "decode", *WANTED)
 
 
+def _run_together(kind: str, name: str) -> bool:
+    """Whether a pass takes both that kind and the kernel so named."""
+    passes = ((each.name, *each.tuned.after) for each in KINDS.values() if each.tuned)
+    return any(
+        kind in kinds and any(name.startswith(f"{other}_") for other in kinds if other != kind)
+        for kinds in passes
+    )
+
+
 @contextlib.contextmanager
 def serving(kernel: Kernel) -> Iterator[None]:
     """Has the dispatcher run this kernel in the place of its namesake, and of any faster one."""
@@ -55,7 +64,7 @@ def serving(kernel: Kernel) -> Iterator[None]:
         spec = KernelSpec(**json.loads(spec_json))
         if spec.name == kernel.name:
             return kernel
-        if spec.is_tuned:
+        if spec.is_tuned and not _run_together(spec.kind, kernel.name):
             return "another kernel is on trial"
         return kernel_for_dispatcher(architecture, spec_json)
 

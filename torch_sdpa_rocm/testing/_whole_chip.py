@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from .._extension import native
 from ..kernels.aiter_families import ASM_KERNELS, AsmKernel
 from ..kernels.registry import KINDS
 from . import _emulator
@@ -17,6 +18,8 @@ class Share(NamedTuple):
     elements: int  # of that batch; a packed one has 1
     key_heads: int
     batches: int = 1
+    is_causal: bool = False  # with no window
+    bias_copies: int = 1  # the whole bias has so many times the share's elements
 
     @property
     def parts(self) -> int:
@@ -40,7 +43,7 @@ def _order_of_aiters(launch: LaunchRecord, share: Share, kernel: AsmKernel) -> l
     return [index for run in runs for index in [*run] * share.key_heads] * share.batches
 
 
-def _order_of_ours(launch: LaunchRecord, share: Share) -> list[int]:
+def _order_of_ours(launch: LaunchRecord, share: Share, units: int) -> list[int]:
     """The key heads of all elements take turns in eights (`kernels/common/schedule.py`)."""
     count = launch.grid[0]
     kind = max((name for name in KINDS if f"{launch.kernel}_".startswith(f"{name}_")), key=len)
@@ -48,12 +51,18 @@ def _order_of_ours(launch: LaunchRecord, share: Share) -> list[int]:
         return [0]
     if KINDS[kind].grid == "ranks":
         return list(range(count)) * share.batches
+    if KINDS[kind].grid == "bias_runs":
+        return [index for index in range(count) for _ in range(share.bias_copies)]
     by_element = KINDS[kind].grid in ("tiles", "splits")
     runs = _runs(count, count // share.elements if by_element else count)
     heads = [run for run in runs * share.batches for _ in range(share.key_heads)]
     order: list[int] = []
-    for first in range(0, len(heads), _emulator.XCDS):
-        for turn in zip(*heads[first : first + _emulator.XCDS], strict=True):
+    at_once = _emulator.XCDS
+    if share.is_causal and KINDS[kind].tuned and share.parts % at_once == 0:
+        groups, tiles = share.parts // at_once, len(runs[0]) * at_once
+        at_once *= native.causal_groups_together(groups, tiles, count * share.parts, units)
+    for first in range(0, len(heads), at_once):
+        for turn in zip(*heads[first : first + at_once], strict=True):
             order += turn
     return order
 
@@ -74,7 +83,11 @@ def model_call(
     for launch in emulation._stream.launches:
         assert launch.timing
         asm = aiters.get(launch.kernel)
-        order = _order_of_aiters(launch, share, asm) if asm else _order_of_ours(launch, share)
+        order = (
+            _order_of_aiters(launch, share, asm)
+            if asm
+            else _order_of_ours(launch, share, launch.timing.compute_units)
+        )
         launches.append(
             Modelled(launch.kernel, launch.timing.seconds_on_chip(order), launch.timing)
         )

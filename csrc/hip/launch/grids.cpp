@@ -28,13 +28,18 @@ int64_t tiles_per_head(const Problem& problem, const Plan& plan) {
                           : tiles_in(side.size, plan);
 }
 
-// How many neighbouring query heads, all of one key head, to keep on one XCD.
-int64_t heads_per_xcd(const Problem& problem) {
+// How many neighbouring heads to keep on one XCD, where their tiles start from the longest.
+int64_t heads_per_xcd(const Problem& problem, const Plan& plan) {
   // XCDs cannot take over each other's work, so each needs an equal part of every length.
-  const int64_t alike = problem.heads * (problem.is_ragged() ? 1 : problem.batch);
+  const bool is_uneven = problem.is_ragged() || problem.has_bias_by_batch();
+  const int64_t alike = heads_of(problem, plan) * (is_uneven ? 1 : problem.batch);
   const int64_t xcds = problem.gpu->xcds;
   if (xcds == 0 || alike % xcds != 0) return 1;
-  return std::gcd(problem.heads / problem.key_heads, alike / xcds);
+  const int64_t group = std::gcd(heads_of(problem, plan) / problem.key_heads, alike / xcds);
+  if (!plan.kind().tuned || problem.band.right != 0 || problem.band.left) return group;
+  return group * causal_groups_together(alike / xcds / group,
+                                        group * tiles_per_head(problem, plan) * xcds,
+                                        all_tiles(problem, plan), problem.gpu->compute_units);
 }
 
 int64_t resident_workgroups(const Problem& problem, const Plan& plan) {
@@ -45,6 +50,16 @@ int64_t resident_workgroups(const Problem& problem, const Plan& plan) {
 }
 
 }  // namespace
+
+int64_t causal_groups_together(int64_t groups, int64_t tiles_of_one, int64_t tiles, int64_t units) {
+  // Each further group takes room in L2, and with many tiles the end matters little.
+  constexpr int64_t kMostGroups = 8, kRoundsToEvenOut = 4, kMostRounds = 16;
+  int64_t together = 1;
+  while (tiles <= kMostRounds * units && together < kMostGroups && groups % (2 * together) == 0 &&
+         together * tiles_of_one < kRoundsToEvenOut * units)
+    together *= 2;
+  return together;
+}
 
 int64_t all_tiles(const Problem& problem, const Plan& plan) {
   return problem.batch * heads_of(problem, plan) * tiles_per_head(problem, plan);
@@ -77,7 +92,7 @@ void KernelLaunch::run(const Plan& plan) {
   switch (plan.kind().grid) {
     case GridRule::Tiles:
       return run_on_heads(plan, heads, tiles_per_head(problem_, plan),
-                          plan.kind().is_over_keys ? 1 : heads_per_xcd(problem_));
+                          heads_per_xcd(problem_, plan));
     case GridRule::Strides:
     case GridRule::Queue:
       set_pairs(0, problem_.batch * heads, heads, 1);

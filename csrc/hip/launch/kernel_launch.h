@@ -64,6 +64,10 @@ class KernelLaunch {
   c10::SmallVector<LaunchTensor, 24> tensors_;
 };
 
+// How many of an XCD's `groups` of heads start their tiles together, so that the short ones fill in
+// behind the long ones. One group on every XCD has `tiles_of_one`, of `tiles` in all.
+int64_t causal_groups_together(int64_t groups, int64_t tiles_of_one, int64_t tiles, int64_t units);
+
 int64_t all_tiles(const Problem& problem, const Plan& plan);
 
 // The tensor itself if the kernels can write to it, else an empty one of its shape.

@@ -3,7 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "asm_loader/file_check.h"
-#include "launch/plan.h"
+#include "launch/kernel_launch.h"
 #include "overrides.h"
 #include "report.h"
 
@@ -58,18 +58,10 @@ Kind to_kind(py::handle record) {
             contains(depends_on, "bias")};
   if (const py::object tuned = record.attr("tuned"); !tuned.is_none()) {
     const auto list = fields_of(tuned);
-    kind.tuned = Tuned{list("chips"),
-                       list("dtypes"),
-                       list("features"),
-                       list("scorings"),
-                       list("before"),
-                       list("after"),
-                       list("head_dims"),
-                       list("fewest_rows"),
-                       list("fewest_keys"),
-                       list("most_keys"),
-                       list("most_rows_or_visible"),
-                       list("adds_dq")};
+    kind.tuned =
+        Tuned{list("chips"),       list("dtypes"),    list("features"),     list("scorings"),
+              list("before"),      list("after"),     list("head_dims"),    list("fewest_rows"),
+              list("fewest_keys"), list("most_keys"), list("most_visible"), list("adds_dq")};
     TORCH_CHECK(!kind.is_backward || kind.tuned->chips.empty() || !kind.tuned->before.empty(),
                 "sdpa_rocm: ", kind.name,
                 " needs a kind before it that writes the deltas and the redo flags");
@@ -243,6 +235,7 @@ PYBIND11_MODULE(_C, module) {
     return previous ? std::optional(name_of(*previous)) : std::nullopt;
   });
 
+  module.def("causal_groups_together", &causal_groups_together);
   module.def("exchange_fewest_tuned_rows", &exchange_fewest_tuned_rows);
   module.def("set_kernel_source", &set_python_kernel_source);
   module.def("set_kernel_check", &set_python_kernel_check);

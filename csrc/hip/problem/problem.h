@@ -92,6 +92,7 @@ struct Problem {
   }
   bool has_rows() const { return batch > 0 && heads > 0 && queries.size > 0; }
   bool is_ragged() const { return batch > 1 && (keys.is_padded() || queries.is_padded()); }
+  bool has_bias_by_batch() const { return batch > 1 && bias.defined() && bias.stride(0) != 0; }
   // A weight is dropped if its 32-bit random number is below this.
   uint32_t dropout_threshold() const { return dropout_p * 0x1p32; }
 };

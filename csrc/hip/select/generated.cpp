@@ -93,9 +93,9 @@ bool serves(const Kind& kind, const Problem& problem, const Pass& pass, const In
   // `longest` is only the caller's word.
   if (tuned.most_keys && problem.keys.size > tuned.most_keys)
     return no(" takes Sk up to ", tuned.most_keys);
-  if (const int64_t most = tuned.most_rows_or_visible;
-      most && std::min(problem.queries.longest, most_visible(problem)) > most) {
-    return no(" is for Sq, Sk or a window of up to ", most);
+  if (tuned.most_visible && problem.queries.longest > kRowsOfOneTile &&
+      most_visible(problem) > tuned.most_visible) {
+    return no(" is for rows that see up to ", tuned.most_visible, " keys");
   }
   if (problem.bias.defined() && (problem.keys.size == 0 || !has_room_for_bias(problem))) {
     return no(" would copy a bias that is empty, or larger than both ", kBytesOfAnyPackedBias >> 20,
@@ -142,21 +142,23 @@ void add_ordering(const Problem& problem, bool is_over_keys, Choice& choice) {
   // Fewer all start at once, and more even out by themselves.
   const int64_t units = problem.gpu->compute_units;
   const bool may_straggle = tiles > 2 * units && tiles <= 32 * units;
+  const bool is_uneven =
+      problem.is_ragged() || (choice.tier == Tier::Tuned && problem.has_bias_by_batch());
   // Measured, it gains the portable kernels nothing on an H100.
-  choice.ranks = problem.gpu->vendor == Vendor::Amd && problem.is_ragged() && may_straggle &&
+  choice.ranks = problem.gpu->vendor == Vendor::Amd && is_uneven && may_straggle &&
                  problem.batch <= kLargestOrderedBatch && problem.keys.size >= kFewestOrderedKeys;
   if (choice.ranks) choice.add(problem, "order_by_length");
 }
 
 Choice choose_tuned(const Kind& kind, const Problem& problem, const Pass& pass) {
   Choice choice{Tier::Tuned};
+  add_bias_packing(kind, problem, choice);
   if (kind.grid == GridRule::Queue) {  // The kernel that opens the queue ranks them.
     choice.ranks = problem.is_ragged() && problem.batch <= kLargestOrderedBatch &&
                    (!kind.is_backward || problem.keys.size >= kFewestOrderedKeys);
   } else {
     add_ordering(problem, kind.is_over_keys, choice);
   }
-  add_bias_packing(kind, problem, choice);
   for (const std::string& name : kind.tuned->before) choice.add(problem, name);
   choice.mark_main();
   choice.kernels.push_back(kernel_spec(problem, kind));

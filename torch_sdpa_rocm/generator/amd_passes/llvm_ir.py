@@ -33,3 +33,10 @@ def with_attributes(llvm_ir: str, attributes: dict[str, str | None]) -> str:
         own = re.sub(f' "{name}"="[^"]*"', "", own)
         own = own if value is None else f' "{name}"="{value}"{own}'
     return f"{before}{start}{own}\n{after}"
+
+
+def with_declarations(llvm_ir: str) -> str:
+    """Of what `interleaving.py` calls."""
+    wanted = "declare void @llvm.fake.use(...)", "declare void @llvm.amdgcn.sched.barrier(i32)"
+    missing = (line for line in wanted if line.partition("(")[0] + "(" not in llvm_ir)
+    return "\n".join([llvm_ir, *missing, ""])

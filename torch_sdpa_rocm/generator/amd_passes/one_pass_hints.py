@@ -4,9 +4,8 @@ import re
 
 from ...kernels.constants import Constants
 from .interleaving import ROLES, Pace, interleaved
-from .llvm_ir import UNPACKED, expect, with_attributes, with_names
+from .llvm_ir import UNPACKED, expect, with_attributes, with_declarations, with_names
 
-DECLARATIONS = "declare void @llvm.fake.use(...)\ndeclare void @llvm.amdgcn.sched.barrier(i32)\n"
 # By the version of the matrix instruction. These are the fastest on the cycle model.
 PACES = {
     ("mfma", 3): Pace(gap=2, result=2, read=6, cover=4),
@@ -52,5 +51,5 @@ def with_hints(llvm_ir: str, C: Constants) -> str:
     expect(places, "a block of matrix products")
     for place in places:
         blocks[place] = _interleaved_block(blocks[place], pace)
-    text = "\n\n".join([*blocks, DECLARATIONS])
+    text = with_declarations("\n\n".join(blocks))
     return with_attributes(text, UNPACKED | {"amdgpu-sched-strategy": None})

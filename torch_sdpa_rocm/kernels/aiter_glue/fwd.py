@@ -3,7 +3,18 @@
 import triton
 import triton.language as tl
 
-from ..arguments import Alibi, Batch, Bias, Dropout, Groups, Rows, RowValues, Scoring, Sinks, symbol_of
+from ..arguments import (
+    Alibi,
+    Batch,
+    Bias,
+    Dropout,
+    Groups,
+    Rows,
+    RowValues,
+    Scoring,
+    Sinks,
+    symbol_of,
+)
 from ..common.bounds import key_span
 from ..common.schedule import logsumexps_of_tile, query_rows, values_of_head
 from ..common.scores import Operands
@@ -114,4 +125,6 @@ def asm_finish(
             span = key_span(part.sequence, first, SMALL.tile_rows, C.tile_keys, 1)
             redone, sums = attend(part, span, operands, batch, 0, SMALL)
             outputs = query_rows(output, part, part.head, first, part.queries)
-            store_results(outputs, 0, logsumexps_of_tile(logsumexp, part, shape), redone, sums, SMALL)
+            store_results(
+                outputs, 0, logsumexps_of_tile(logsumexp, part, shape), redone, sums, SMALL
+            )

@@ -33,7 +33,9 @@ def own_indices(
     own = PART * C.part_rows + gl.arange(0, C.part_rows, gl.SliceLayout(1, LAYOUT))
     sequence = work.sequence
     if C.is_over_keys:
-        is_kept = key_is_kept(own, sequence.key_start - work.first, sequence.key_length - work.first)
+        is_kept = key_is_kept(
+            own, sequence.key_start - work.first, sequence.key_length - work.first
+        )
     else:
         is_kept = row_is_live(own, sequence.query_length - work.first)
     return own, is_kept
@@ -114,4 +116,6 @@ def store_totals(
         result = gl.convert_layout(rounded, LAYOUT)
         result = gl.where(is_kept[:, None], result, gl.zeros_like(result))
         offsets = own[:, None] * matrix.row_stride + columns
-        cdna3.buffer_store(result, matrix.data, offsets, within(own[:, None] < matrix.rows, columns, DIM))
+        cdna3.buffer_store(
+            result, matrix.data, offsets, within(own[:, None] < matrix.rows, columns, DIM)
+        )

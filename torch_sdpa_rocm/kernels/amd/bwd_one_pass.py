@@ -13,7 +13,17 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..arguments import Alibi, Batch, BiasCells, Dropout, FloatRows, Rows, RowValues, Scoring, symbol_of
+from ..arguments import (
+    Alibi,
+    Batch,
+    BiasCells,
+    Dropout,
+    FloatRows,
+    Rows,
+    RowValues,
+    Scoring,
+    symbol_of,
+)
 from ..common.alibi import alibi_of_head, with_slope_of
 from ..common.bias_cells import granules_of, shown_part
 from ..common.bounds import KeySpan, key_span, row_span

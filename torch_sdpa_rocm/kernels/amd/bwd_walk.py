@@ -157,7 +157,9 @@ def _fetch_tile(
     mask = rows < matrix.rows
     if C.key_alignment > 1:
         mask &= rows >= unseen
-    return cdna3.buffer_load(matrix.data, rows * matrix.row_stride + columns, within(mask, columns, DIM))
+    return cdna3.buffer_load(
+        matrix.data, rows * matrix.row_stride + columns, within(mask, columns, DIM)
+    )
 
 
 @gluon.jit
@@ -185,7 +187,9 @@ def land_by_row(tile: gl.tensor, buffer: gl.shared_memory_descriptor, C: gl.cons
 
 
 @gluon.jit
-def negated(values: gl.tensor, are_shifts: gl.tensor, rescale: gl.tensor, C: gl.constexpr) -> gl.tensor:
+def negated(
+    values: gl.tensor, are_shifts: gl.tensor, rescale: gl.tensor, C: gl.constexpr
+) -> gl.tensor:
     """Dropout's factor goes into the weights, and so out of the deltas."""
     if C.dropout:
         values = gl.where(are_shifts, values - gl.log2(rescale), values * (1.0 / rescale))
@@ -222,8 +226,10 @@ def send_query_grads(
         # A lane's columns lie whole rounds apart, which the instruction adds for nothing.
         ROUND: gl.constexpr = layouts.BLOCK * layouts.WAVES_ACROSS
         # Rows past the end add their zeros to the last one, which costs less than a mask.
-        offsets = (gl.minimum(rows, count - 1) * STRIDE + (columns & ROUND - 1)) + (columns & -ROUND)
-        mask = columns < STRIDE if STRIDE < C.head_width else None
+        offsets = (gl.minimum(rows, count - 1) * STRIDE + (columns & ROUND - 1)) + (
+            columns & -ROUND
+        )
+        mask = columns < STRIDE if C.head_width > STRIDE else None
         cdna3.buffer_atomic_add(place, offsets, grads, mask, sem="relaxed")
     else:
         rounded = (grads * scale).to(place.dtype.element_ty)

@@ -2,7 +2,7 @@
 
 A step has two stages, with a barrier after each. The second half of the waves starts one stage
 late. So a buffer may be refilled only two stages after its last read, and a copy must be waited for
-two stages before its first. `C.loops` says how the stages divide a step.
+two stages before its first. All work on memory is in the stage that multiplies, and `C.loops` says how it is arranged.
 """
 
 from typing import NamedTuple
@@ -43,10 +43,9 @@ from . import layouts
 from .feed import await_copies, land, open_feed, read, refill, start_copy
 from .products import halves, narrow, product_into, product_over, within
 
-SHARED = gl.constexpr(1)  # The stage that weighs refills V and reads K.
-LEAN = gl.constexpr(2)  # It does no work on memory, since it is the longer one.
-LATE = gl.constexpr(3)  # As that, but K is read as it is used, which spares registers and a buffer.
-ALONE = gl.constexpr(4)  # As that, for one wave to a SIMD: its products hide its own exponentials.
+EARLY = gl.constexpr(1)  # The products end by reading the next step's K.
+LATE = gl.constexpr(2)  # K is read as it is used, which spares registers and a buffer.
+ALONE = gl.constexpr(3)  # As that, for one wave to a SIMD: its products hide its own exponentials.
 
 
 class Modifiers(NamedTuple):
@@ -208,7 +207,7 @@ def _visit_keys(
     gl.barrier()
     scores = _scores(queries, read(keys, 0, "keys", C), of.scoring, C)
     rescale = rescale_to(state.row_max, state.row_max, scale, True)
-    if C.loops == LEAN:
+    if C.loops == EARLY:
         key_tile = read(keys, 1, "keys", C)
 
     for step in range(steps):
@@ -217,8 +216,6 @@ def _visit_keys(
                 firsts = gl.tuple([])
                 for ahead in gl.static_range(AHEAD + 1):
                     firsts += (begin + (step + ahead) * C.tile_keys,)
-            if C.loops == SHARED:
-                held_values = refill(values, step + 2, firsts[2], held_values, "values", C)
             scores = _modified(scores, bias, of, work, span, firsts[0], C)
             if C.has_bias:  # noqa: SIM102  (the outer test is at compile time)
                 if is_changed(of.granules, firsts[1]):
@@ -227,8 +224,6 @@ def _visit_keys(
             top = gl.maximum(top, tile_max)
             rescale = rescale_if_needed(rescale, tile_max, scale)
             state = _rescaled(state, rescale, C)
-            if C.loops == SHARED:
-                key_tile = read(keys, step + 1, "keys", C)
             if C.loops != ALONE:
                 used, sums = _weigh(scores, rescale, of, work, firsts[0], queries.dtype, C)
                 row_sum = state.row_sum + sums
@@ -239,11 +234,12 @@ def _visit_keys(
             if C.loops >= LATE:
                 key_tile = read(keys, step + 1, "keys", C)
             scores = _scores(queries, key_tile, of.scoring, C)
-            if C.loops != SHARED:
-                held_values = refill(values, step + 2, firsts[2], held_values, "values", C)
+            held_values = refill(values, step + 2, firsts[2], held_values, "values", C)
             held_keys = refill(keys, step + AHEAD, firsts[AHEAD], held_keys, "keys", C)
-            total = product_into(C.value_dim, used, read(values, step, "values", C), state.weighted_values, C)
-            if C.loops == LEAN:
+            total = product_into(
+                C.value_dim, used, read(values, step, "values", C), state.weighted_values, C
+            )
+            if C.loops == EARLY:
                 key_tile = read(keys, step + 2, "keys", C)
             state = Softmax(state.row_max, row_sum, total)
             following = next_shown(of.granules, firsts[AHEAD] + C.tile_keys, span.end, C)
@@ -304,6 +300,13 @@ def fwd_pingpong(
     exact, row_logsumexps = finish_softmax(state, scale, is_live, surplus, sink)
     rounded = exact.to(DTYPE)
     _store(query_rows(output, work, head, first_row, work.queries), rounded, C.value_dim, C)
-    gl.store(logsumexps_of_tile(logsumexp, work, shape) + _rows(C), row_logsumexps, rows < work.queries)
+    gl.store(
+        logsumexps_of_tile(logsumexp, work, shape) + _rows(C), row_logsumexps, rows < work.queries
+    )
     if is_given(residual):
-        _store(residual_rows(residual, work, first_row, shape, C), residual_of(exact, rounded), C.value_dim, C)
+        _store(
+            residual_rows(residual, work, first_row, shape, C),
+            residual_of(exact, rounded),
+            C.value_dim,
+            C,
+        )

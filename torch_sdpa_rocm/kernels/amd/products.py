@@ -52,7 +52,7 @@ def _without_spare_columns(total: gl.tensor, WIDTH: gl.constexpr) -> gl.tensor:
     COLUMNS: gl.constexpr = total.shape[1]
     if WIDTH <= 0:
         total = gl.zeros_like(total)
-    elif WIDTH <= COLUMNS - total.type.layout.instr_shape[1]:
+    elif COLUMNS - total.type.layout.instr_shape[1] >= WIDTH:
         left, right = halves(total, 1)
         both = gl.join(
             _without_spare_columns(left, WIDTH), _without_spare_columns(right, WIDTH - COLUMNS // 2)

@@ -52,6 +52,17 @@ def granules_of(
 
 
 @triton.jit
+def shown_granules(cells: BiasCells, elements: tl.tensor) -> tl.tensor:
+    """Of each batch element's first head, in a sample of its runs."""
+    SAMPLES: tl.constexpr = 16
+    words = cells.granules.to(tl.pointer_type(tl.uint64)) + 2 * elements * cells.heads * cells.runs
+    count = tl.zeros(elements.shape, tl.int32)
+    for sample in tl.static_range(SAMPLES):
+        count += count_ones(tl.load(words + 2 * (sample * cells.runs // SAMPLES)))
+    return count
+
+
+@triton.jit
 def _from_granule_of(bits: tl.tensor, position: tl.tensor, granules: Granules) -> tl.tensor:
     return bits >> (position >> granules.shift & 63).to(tl.uint64)
 
@@ -84,7 +95,9 @@ def shown_part(span: KeySpan, granules: Granules, C: tl.constexpr) -> tuple[KeyS
         within >>= (63 - last + first & 63).to(tl.uint64)
         past_end = ((last + 1) << granules.shift) - span.end
         length = (count_ones(within) << granules.shift) - (begin - (first << granules.shift))
-        length -= tl.where(_from_granule_of(granules.shown, span.end - 1, granules) & 1 != 0, past_end, 0)
+        length -= tl.where(
+            _from_granule_of(granules.shown, span.end - 1, granules) & 1 != 0, past_end, 0
+        )
         length = tl.where(begin < span.end, length, 0)
         span = KeySpan(span.first, begin, *span[2:])
     return span, tl.cdiv(length, C.tile_keys)

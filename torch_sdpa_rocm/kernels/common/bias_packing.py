@@ -19,7 +19,10 @@ def _either(left: tl.tensor, right: tl.tensor) -> tl.tensor:
 def _load(
     bias: Bias, batch: Batch, rows: tl.tensor, keys: tl.tensor, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Also gives which elements exist. A dimension that is broadcast fills its one cell."""
+    """Also gives which elements exist. A dimension that is broadcast fills its one cell.
+
+    If the rows are all alike, these have one.
+    """
     row_count = tl.where(bias.row_stride == 0, SIDE, batch.shape.queries)
     key_count = tl.where(bias.key_stride == 0, SIDE, batch.shape.keys)
     # In vectors, a lane would hold many keys of one row, and a word would cross the lanes.
@@ -28,8 +31,10 @@ def _load(
         key_count, offsets = key_count // VECTOR * VECTOR, keys
     else:
         offsets = keys * bias.key_stride
-    exists = (rows < row_count) & (keys < key_count)
-    return tl.load(bias.data + rows * bias.row_stride + offsets, exists, 0), exists
+    exists = keys < key_count
+    if C.bias_layout != "keys":
+        exists, offsets = exists & (rows < row_count), offsets + rows * bias.row_stride
+    return tl.load(bias.data + offsets, exists, 0), exists
 
 
 @triton.jit
@@ -63,12 +68,13 @@ def _pack_steps(
         found = tl.where(exists & (tile != float("-inf")), 1, 0) | tl.where(tile != 0.0, 256, 0)
         found = tl.reduce(found, WITHIN, _either)
         packed = tile.permute(1, 2, 0) if C.is_over_keys else tile.permute(1, 0, 2)
-        packed, data = packed.reshape(GROUPS, SIDE * N), cells.data
+        packed, data = packed.broadcast_to(GROUPS, SIDE, N).reshape(GROUPS, SIDE * N), cells.data
     else:
-        packed = tl.sum(tl.where(tile != 0, 1 << within, 0), WITHIN)
-        possible = tl.sum(tl.where(exists, 1 << within, 0), WITHIN)
+        ones = 1 << within if tile.shape[WITHIN] > 1 else -1
+        packed = tl.sum(tl.where(tile != 0, ones, 0), WITHIN)
+        possible = tl.sum(tl.where(exists, ones, 0), WITHIN)
         found = tl.where(packed != 0, 1, 0) | tl.where(packed != possible, 256, 0)
-        packed = packed if C.is_over_keys else tl.trans(packed)
+        packed = (packed if C.is_over_keys else tl.trans(packed)).broadcast_to(GROUPS, SIDE)
         data = cells.data.to(tl.pointer_type(tl.int32))
     places = starts[:, None] * packed.shape[1] + tl.arange(0, packed.shape[1])[None, :]
     tl.store(data + places, packed, (steps < cells.steps)[:, None])

@@ -84,16 +84,16 @@ def bwd_dbias(
                     scores = apply_bias(
                         scores, bias_of_head(bias, element, head), rows, live, first_key, highest, C
                     )
-                    slope = alibi_of_head(alibi, batch, sequence, element, head, softmax_scale(scoring, C), C)
+                    slope = alibi_of_head(
+                        alibi, batch, sequence, element, head, softmax_scale(scoring, C), C
+                    )
                     scores = add_alibi(scores, slope, rows, first_key, tl.arange(0, C.tile_keys), C)
                     scores = tl.where(
                         live[:, None], mask_scores(scores, sequence, rows, first_key), float("-inf")
                     )
                     weights = recompute_weights(scores, of_rows, scoring, 1, C)
                     head_dropout = dropout_of_head(dropout, element, head, C)
-                    weight_grads = through_dropout(
-                        weight_grads, head_dropout, rows, first_key, C
-                    )
+                    weight_grads = through_dropout(weight_grads, head_dropout, rows, first_key, C)
                     score_grads = weights * (weight_grads - of_rows.delta[:, None])
                     total += tl.where(scores == float("-inf"), 0.0, score_grads)
 

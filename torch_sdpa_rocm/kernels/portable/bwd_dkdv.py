@@ -9,7 +9,18 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..arguments import Alibi, Batch, Bias, Dropout, RedoFlags, Rows, Scoring, Shape, Sinks, symbol_of
+from ..arguments import (
+    Alibi,
+    Batch,
+    Bias,
+    Dropout,
+    RedoFlags,
+    Rows,
+    Scoring,
+    Shape,
+    Sinks,
+    symbol_of,
+)
 from ..common.alibi import HeadAlibi, add_alibi, alibi_of_head
 from ..common.bounds import KeySpan, loop_limits, row_span, tile_start
 from ..common.dropout import HeadDropout, dropout_of_head, through_dropout
@@ -22,7 +33,13 @@ from ..common.gradients import (
 from ..common.mask import key_is_kept, mask_edge_scores
 from ..common.one_pass import tiles_to_redo
 from ..common.schedule import key_rows, query_rows, work_tile_at
-from ..common.scores import Operands, apply_transposed_bias, bias_of_head, scale_scores, softmax_scale
+from ..common.scores import (
+    Operands,
+    apply_transposed_bias,
+    bias_of_head,
+    scale_scores,
+    softmax_scale,
+)
 from ..common.seqlens import Sequence, transposed
 from ..common.slices import Held, hold, read_slice, row_products, slice_of, slice_width, slices
 from ..common.tiles import Stream, open_stream, store_tile, zero_tile
@@ -150,7 +167,9 @@ def _take_slice(
                 lse_delta_of_head(lse_delta, work.batch, number, shape) + work.query_origin,
                 bias_of_head(bias, work.batch, number),
                 dropout_of_head(dropout, work.number, number, C),
-                alibi_of_head(alibi, batch, sequence, work.number, number, softmax_scale(scoring, C), C),
+                alibi_of_head(
+                    alibi, batch, sequence, work.number, number, softmax_scale(scoring, C), C
+                ),
             )
             queries = open_stream(
                 query_rows(query, work, number, span.first, span.end), C.head_dim, C
@@ -172,10 +191,18 @@ def _take_slice(
 
     # Keys do not mix, so whatever a padded key holds stays in its row until here.
     if C.writes_dk:
-        key_grads = slice_of(key_rows(grad_key, work, key_head, first_key, work.keys), part, C.head_dim)
-        store_tile(key_grads, tl.where(kept[:, None], key_total * scoring.scale, 0.0), slice_width(C.head_dim))
+        key_grads = slice_of(
+            key_rows(grad_key, work, key_head, first_key, work.keys), part, C.head_dim
+        )
+        store_tile(
+            key_grads,
+            tl.where(kept[:, None], key_total * scoring.scale, 0.0),
+            slice_width(C.head_dim),
+        )
     if C.writes_dv:
-        value_grads = slice_of(key_rows(grad_value, work, key_head, first_key, work.keys), part, C.value_dim)
+        value_grads = slice_of(
+            key_rows(grad_value, work, key_head, first_key, work.keys), part, C.value_dim
+        )
         store_tile(value_grads, tl.where(kept[:, None], value_total, 0.0), slice_width(C.value_dim))
 
 
@@ -205,4 +232,6 @@ def bwd_dkdv(
     else:
         index = tl.program_id(0)
         for part in range(slices(max(C.head_dim, C.value_dim))):
-            _take_slice(index, part, batch, operands, grad_output, grad_key, grad_value, lse_delta, C)
+            _take_slice(
+                index, part, batch, operands, grad_output, grad_key, grad_value, lse_delta, C
+            )

@@ -202,7 +202,9 @@ def _run_passes(
             sums = _visit_keys(sums, tile, lse_delta, share_of_dp, keys, values, "edge", C)
         direct = load_logsumexp_grads(saved.grad_logsumexp, work, C.tile_rows)
         errors = sums.score_grads + tl.where(passes == 0, -direct, lse_delta.delta)
-        of_sinks = recompute_weights(tl.full([1, 1], tile.sink, tl.float32), lse_delta, tile.scoring, 1, C)
+        of_sinks = recompute_weights(
+            tl.full([1, 1], tile.sink, tl.float32), lse_delta, tile.scoring, 1, C
+        )
         errors -= tl.sum(of_sinks, 1) * lse_delta.delta
         total, errors = sums.query_grads, tl.where(has_keys, errors, 0.0)
         delta += tl.where(passes == 0, errors, 0.0)
@@ -221,7 +223,13 @@ def _run_passes(
 
 @triton.jit
 def _differentiate(
-    work: WorkTile, span: KeySpan, operands: Operands, saved: Saved, batch: Batch, number: tl.tensor, C: tl.constexpr
+    work: WorkTile,
+    span: KeySpan,
+    operands: Operands,
+    saved: Saved,
+    batch: Batch,
+    number: tl.tensor,
+    C: tl.constexpr,
 ) -> tuple[LseDelta, tl.tensor]:
     """Returns the rows' LSE and delta, and a slice of their dQ."""
     shape, scale = batch.shape, softmax_scale(operands.scoring, C)

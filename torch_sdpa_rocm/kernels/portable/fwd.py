@@ -28,9 +28,9 @@ from ..common.tiles import (
     Matrix,
     Stream,
     open_stream,
-    zero_tile,
     store_tile,
     tile_width,
+    zero_tile,
 )
 
 
@@ -81,7 +81,12 @@ def _visit_keys(
 
 @triton.jit
 def attend(
-    work: WorkTile, span: KeySpan, operands: Operands, batch: Batch, number: tl.tensor, C: tl.constexpr
+    work: WorkTile,
+    span: KeySpan,
+    operands: Operands,
+    batch: Batch,
+    number: tl.tensor,
+    C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A slice of the fp32 output, and the logsumexp of a tile that sees some key."""
     query, key, value, bias, scoring, dropout, alibi, sinks = operands
@@ -119,7 +124,12 @@ def attend(
 
 @triton.jit
 def store_results(
-    outputs: Matrix, number: tl.tensor, logsumexps: tl.tensor, output: tl.tensor, logsumexp: tl.tensor, C: tl.constexpr
+    outputs: Matrix,
+    number: tl.tensor,
+    logsumexps: tl.tensor,
+    output: tl.tensor,
+    logsumexp: tl.tensor,
+    C: tl.constexpr,
 ) -> None:
     store_tile(slice_of(outputs, number, C.value_dim), output, slice_width(C.value_dim))
     rows = tl.arange(0, C.tile_rows)
