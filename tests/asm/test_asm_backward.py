@@ -52,7 +52,7 @@ def differentiate(asm, grads, arguments, launches=1):
     earlier = len(backward_launches(asm))
     with use_backend("asm"):
         found = torch.ops._sdpa_rocm.attention_backward(
-            *grads, *saved, [True, True, True, False], **arguments
+            *grads, *saved, [True, True, True, False, False], **arguments
         )
     assert len(backward_launches(asm)) - earlier == launches
     return dict(zip(NAMES, found, strict=False))
@@ -233,7 +233,7 @@ def test_layouts(asm, name, heads):
     saved, grad = attention(**arguments), (layout or torch.clone)(inputs[0].contiguous())
     with use_backend("asm"), torch.profiler.profile() as profile:
         torch.ops._sdpa_rocm.attention_backward(
-            grad, None, *saved, [True, True, True, False], **arguments
+            grad, None, *saved, [True, True, True, False, False], **arguments
         )
     assert sum(event.name == "aten::copy_" for event in profile.events()) == copies
 
@@ -284,7 +284,7 @@ def test_a_logsumexp_of_minus_infinity_in_a_live_row_gives_no_nan(asm):
     grad, logsumexp[0, 0, 5] = torch.randn_like(output), -torch.inf
     with use_backend("asm"):
         found = torch.ops._sdpa_rocm.attention_backward(
-            grad, None, output, logsumexp, [True, True, True, False], *inputs
+            grad, None, output, logsumexp, [True, True, True, False, False], *inputs
         )
     assert backward_launches(asm) and not found[0][0, 0, 5].any()
     assert all(gradient.isfinite().all() for gradient in found)

@@ -155,7 +155,7 @@ def backward_of(hip, capfd, inputs, options, chip="gfx950", wanted=(True, True, 
     native.set_kernel_source(lambda *request: only_asm_helpers(hip, *request))
     with hip.standing_in(device_of(chip)), contextlib.suppress(WentGenerated):
         torch.ops._sdpa_rocm.attention_backward(
-            output, None, output, logsumexp, [*wanted, False], *inputs, **options
+            output, None, output, logsumexp, [*wanted, False, False], *inputs, **options
         )
     reason = capfd.readouterr().err.partition("backward declined asm: ")[2].strip()
     ran = " ".join(launch.kernel for launch in hip.launches)

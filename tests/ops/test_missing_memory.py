@@ -69,7 +69,7 @@ def backward_call(call, rows):
         "output": torch.randn_like(call["query"]),
         "logsumexp": torch.randn(rows),
         "residual": torch.zeros((*rows, call["value"].shape[-1]), dtype=torch.int8),
-        "wanted": [True, True, True, False],
+        "wanted": [True, True, True, False, False],
     }
 
 

@@ -52,7 +52,7 @@ def test_opcheck(packed):
     )
     options = {"dropout_p": 0.5, "dropout_seed": torch.tensor([3])}
     results = operator(*inputs, *rest, **options)
-    for wanted in ([True, True, True, not packed], [False, True, False, False]):
+    for wanted in ([True, True, True, not packed, False], [False, True, False, False, False]):
         arguments = *map(torch.randn_like, results), *results, wanted, *inputs, *rest
         torch.library.opcheck(BACKWARD_OF[operator], arguments, options)
     for tensor in (*inputs, *rest[4:]):

@@ -44,7 +44,7 @@ class Constants:
     @property
     def interleaves_residual(self) -> bool:
         """Putting wider rows in order would take registers that a tuned forward lacks."""
-        return self.chip.interleaves_residual and self.value_dim > 64
+        return self.chip.interleaves_residual and self.value_dim in (128, 256)
 
     @property
     def is_wide(self) -> bool:

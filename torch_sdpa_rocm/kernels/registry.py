@@ -74,8 +74,8 @@ _MOVING = Tiles(rows=64, keys=0, warps=4, stages=1, waves_per_simd=0, descriptor
 
 def _preprocess_tiles(head_dim: int) -> Tiles:
     """Each warp spends long on finding its tile, so there are few, and each takes four chunks."""
-    warps, waves = (1, 6) if head_dim == 64 else (2, 5)
-    return replace(_MOVING, rows=4096 * warps // head_dim, warps=warps, waves_per_simd=waves)
+    warps, waves = (1, 6) if head_dim <= 64 else (2, 5)
+    return replace(_MOVING, rows=32 if head_dim > 128 else 64, warps=warps, waves_per_simd=waves)
 
 
 def _glue_tiles(head_dim: int) -> Tiles:
@@ -91,7 +91,7 @@ _OVER_128 = (*((dim, dim) for dim in range(136, 257, 8)), (192, 128))
 _ON_AMD = Tuned(_AMD, ((3, 7), (3, 9)), _TO_128, features=FEATURES, scorings=SCORINGS)
 _BWD_ON_AMD = replace(_ON_AMD, before=("bwd_prepare",), fewest_keys=129)
 _ON_HOPPER = Tuned(
-    _HOPPER, ((3, 6), (3, 9)), ((64, 64), (128, 128), (256, 256)), features=("sinks",)
+    _HOPPER, ((3, 6), (3, 9)), (*_TO_128, (256, 256)), features=FEATURES, scorings=SCORINGS
 )
 _FWD, _BWD = "amd.fwd_pingpong:fwd_pingpong", "amd.bwd_one_pass:bwd_one_pass"
 _PACK = "common.bias_packing:pack_bias"
@@ -119,8 +119,8 @@ _RECORDS = [
     Kind("bwd_redo_dkdv", _DKDV, "strides", "bwd_dkdv", {"is_redo": True}, is_over_keys=True),
     Kind("order_by_length", "common.ordering:order_by_length", "ranks", replace(_MOVING, warps=1),
          depends_on=()),
-    Kind("pack_bias_by_row", _PACK, "bias_runs", replace(_MOVING, keys=256), depends_on=("bias",)),
-    Kind("pack_bias_by_key", _PACK, "bias_runs", replace(_MOVING, keys=256), depends_on=("bias",),
+    Kind("pack_bias_by_row", _PACK, "bias_runs", _MOVING, depends_on=("bias",)),
+    Kind("pack_bias_by_key", _PACK, "bias_runs", _MOVING, depends_on=("bias",),
          is_over_keys=True),
 
     Kind("decode", "decode.split_kv:decode", "splits", "decode",

@@ -52,7 +52,7 @@ def _running_the_file(case: Case) -> Iterator[None]:
 
 def _checked(operator: str, arguments: dict[str, Any], kernel: AsmKernel) -> dict[str, Any]:
     """Whatever is wrong with Triton shows here, before the file runs."""
-    wanted = [True, True, True, False] if kernel.is_backward else None
+    wanted = [True, True, True, False, False] if kernel.is_backward else None
     _, tier, kernels, _, reasons, *_ = ask_selector(operator, **arguments, wanted=wanted)
     # Backward falls back without an error, and the file must not pass on another's results.
     if tier != "asm":
@@ -104,7 +104,7 @@ def _backward_failure(case: Case, kernel: AsmKernel) -> str | None:
     )
     with _running_the_file(case):
         gradients = torch.ops._sdpa_rocm.attention_backward(
-            *grads, output, logsumexp, [True, True, True, False], **arguments
+            *grads, output, logsumexp, [True, True, True, False, False], **arguments
         )
     named = dict(zip(("query", "key", "value"), gradients, strict=False))
     return gradient_inaccuracy(named, grads, **arguments)

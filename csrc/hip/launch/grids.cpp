@@ -140,7 +140,7 @@ void KernelLaunch::run_on_bias(const Plan& plan) {
 }
 
 void KernelLaunch::pack_bias(const Plan& plan) {
-  const BiasCells cells(problem_.bias, plan.kind().is_over_keys);
+  const BiasCells cells(problem_, plan.kind().is_over_keys);
   arguments.bias_cells = {workspace("the packed bias", {cells.bytes}, at::kByte),
                           workspace("the bias's granules", {cells.all_runs(), 2}, at::kLong),
                           i32(cells.batch),

@@ -18,7 +18,7 @@ void run(const Problem& problem, const Pass& pass, const Choice& choice, const B
       if (gradient.defined()) gradient.zero_();
     }
     if (pass.wanted.sinks)
-      gradients.sinks.copy_(sink_grads_without_keys(problem, backward).sum({0, 2}));
+      gradients.sinks.copy_(sink_grads_without_keys(problem, backward).sum(2).sum(0));
     return;
   }
   switch (choice.tier) {

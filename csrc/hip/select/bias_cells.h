@@ -10,7 +10,8 @@ namespace sdpa_rocm {
 struct BiasCells {
   static constexpr int64_t kSide = 64, kGranules = 64, kEighths = 8;
 
-  BiasCells(const at::Tensor& bias, bool is_over_keys) {
+  BiasCells(const Problem& problem, bool is_over_keys) {
+    const at::Tensor& bias = problem.bias;
     const auto extent = [&](int64_t dim) {
       return used_stride(bias, dim) == 0 ? 1 : bias.size(dim);
     };
@@ -20,7 +21,9 @@ struct BiasCells {
     runs = (extent(is_over_keys ? 3 : 2) + kSide - 1) / kSide;
     steps = (across + kSide - 1) / kSide;
     // One granule holds every position of a dimension that is broadcast.
-    const uint64_t steps_of_granule = (steps + kGranules - 1) / kGranules;
+    const int64_t of_longest_tile = problem.gpu->vendor == Vendor::Amd ? 1 : 2;
+    const uint64_t steps_of_granule =
+        std::max((steps + kGranules - 1) / kGranules, of_longest_tile);
     shift = across == 1 ? 30 : std::countr_zero(std::bit_ceil(steps_of_granule) * kSide);
     const int64_t bits = bias.scalar_type() == at::kBool ? 1 : 8 * bias.element_size();
     bytes = all_runs() * steps * (kSide * kSide / 8) * bits;

@@ -54,7 +54,7 @@ int64_t most_visible(const Problem& problem) {
 
 bool has_room_for_bias(const Problem& problem) {
   const int64_t inputs = problem.query.nbytes() + problem.key.nbytes() + problem.value.nbytes();
-  return BiasCells(problem.bias, false).bytes <= std::max(kBytesOfAnyPackedBias, inputs);
+  return BiasCells(problem, false).bytes <= std::max(kBytesOfAnyPackedBias, inputs);
 }
 
 // The reason is put into words only if `why` is given, since a call has no time for that.

@@ -12,9 +12,8 @@ from triton.experimental.gluon.language.amd import cdna3
 from ..arguments import Rows
 from ..common.mask import key_is_kept, row_is_live
 from ..common.schedule import WorkTile, key_rows, query_rows
-from ..common.tiles import Matrix
+from ..common.tiles import Matrix, within
 from . import bwd_layouts as layouts
-from .products import within
 
 
 class Keys(NamedTuple):

@@ -24,15 +24,15 @@ from ..arguments import (
     Scoring,
     symbol_of,
 )
-from ..common.alibi import alibi_of_head, with_slope_of
+from ..common.alibi import with_slope_of
 from ..common.bias_cells import granules_of, shown_part
 from ..common.bounds import KeySpan, key_span, row_span
-from ..common.dropout import dropout_of_head
-from ..common.gluon_scores import capped, softmax_scale
+from ..common.gluon_scores import Modifiers, capped, of_head, softmax_scale
+from ..common.one_pass import negated
 from ..common.schedule import WorkTile, values_of_head, work_tile_at
 from . import bwd_layouts as layouts
 from .bwd_held import Keys, keys_for, load_keys, own_indices, store_totals, zero_totals
-from .bwd_scores import Modifiers, biased, visible, weights_and_score_grads
+from .bwd_scores import biased, visible, weights_and_score_grads
 from .bwd_walk import (
     Buffers,
     Step,
@@ -41,7 +41,6 @@ from .bwd_walk import (
     fetch,
     land,
     land_by_row,
-    negated,
     read_negated,
     send_query_grads,
     start_walk,
@@ -143,7 +142,7 @@ def _first_half(
     for part in gl.static_range(layouts.parts(C)):
         weights, exact = weights_and_score_grads(
             scores[part], tanh[part], weight_grads[part], shifts[part], deltas[part],
-            of, work, step, part, C,
+            of, work, walk, step, part, C,
         )  # fmt: skip
         if C.writes_dv:
             used = gl.convert_layout(narrow(weights, DTYPE, C), LEFT, assert_trivial=True)
@@ -226,8 +225,8 @@ def bwd_one_pass(
             _own_terms(shifts, work, dropout.rescale, True, C),
             _own_terms(deltas, work, dropout.rescale, False, C),
         )
-        slope = alibi_of_head(alibi, batch, work.sequence, work.number, head, scale, C)
-        of_head_0 = dropout_of_head(dropout, work.number, head * 0, C)
+        first = of_head(Modifiers(scoring, bias_cells, alibi, dropout), batch, work, head, C)
+        slope = first.alibi
         buffers = allocate_buffers(query.data.dtype.element_ty, C)
         land(fetched, buffers, dropout.rescale, C)
         queries = fetched.queries
@@ -235,7 +234,7 @@ def bwd_one_pass(
             land_by_row(queries, buffers.queries_by_row, C)
             following = step_after(step, walk, C)
             fetched = fetch(following, walk, left > 1, C)
-            of = Modifiers(scoring, bias_cells, slope, of_head_0)
+            of = Modifiers(scoring, bias_cells, slope, first.dropout)
             if C.is_over_keys:
                 later = gl.minimum(following.head, head + heads - 1)
                 slope = with_slope_of(slope, alibi, work.number, later, scale, C)

@@ -1,15 +1,12 @@
 """The scores of a backward step, from their product to their gradients. Each part has its own."""
 
-from typing import NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..arguments import BiasCells, Scoring
-from ..common.alibi import HeadAlibi, add_alibi
+from ..common.alibi import add_alibi
 from ..common.bias_cells import is_changed, read_cells
-from ..common.dropout import HeadDropout, are_kept, heads_later
-from ..common.gluon_scores import softmax_scale, with_bias, without_bias
+from ..common.dropout import are_kept, heads_later
+from ..common.gluon_scores import Modifiers, softmax_scale, with_bias, without_bias
 from ..common.gluon_softmax import masked
 from ..common.one_pass import weights_of
 from ..common.schedule import WorkTile
@@ -20,13 +17,6 @@ from .bwd_walk import Step, Walk
 
 # As the index of a padded key: no row sees it, and no sum with it overflows.
 UNSEEN = gl.constexpr(-(1 << 30))
-
-
-class Modifiers(NamedTuple):
-    scoring: Scoring
-    cells: BiasCells
-    alibi: HeadAlibi  # of this step's head
-    dropout: HeadDropout  # of head 0
 
 
 @gluon.jit
@@ -82,6 +72,7 @@ def weights_and_score_grads(
     deltas: gl.tensor,
     of: Modifiers,
     work: WorkTile,
+    walk: Walk,
     step: Step,
     PART: gl.constexpr,
     C: gl.constexpr,
@@ -93,7 +84,7 @@ def weights_and_score_grads(
     weights = weights_of(scores, shifts, softmax_scale(of.scoring, C))
     used = weights
     if C.dropout:
-        dropout = heads_later(of.dropout, _query_head(work, step, C))
+        dropout = heads_later(of.dropout, step.head - walk.first_head)
         kept = are_kept(dropout, own, step.first, _columns(C), C.is_over_keys)
         used, weight_grads = gl.where(kept, weights, 0.0), gl.where(kept, weight_grads, deltas)
     if C.scoring == "softcap":

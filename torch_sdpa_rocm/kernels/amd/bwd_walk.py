@@ -9,11 +9,10 @@ from triton.experimental.gluon.language.amd import cdna3
 from ..arguments import FloatRows, Rows, RowValues
 from ..common.bias_cells import Granules, next_shown
 from ..common.bounds import KeySpan
-from ..common.one_pass import sums_stride
+from ..common.one_pass import negated, sums_stride
 from ..common.schedule import WorkTile, key_rows, query_rows, values_of_head
-from ..common.tiles import Matrix
+from ..common.tiles import Matrix, within
 from . import bwd_layouts as layouts
-from .products import within
 
 
 class Places(NamedTuple):
@@ -36,6 +35,7 @@ class Walk(NamedTuple):
 
     span: KeySpan
     granules: Granules
+    first_head: gl.tensor
     row_strides: Places
     to_next_head: Places  # from a head's last step; with a bias, from its first
     to_deltas: gl.tensor  # from a row's shift. Both lie in one tensor.
@@ -121,14 +121,16 @@ def start_walk(
         _first_row(query_grads, work, head, span, C),
     )
     one = gl.to_tensor(1)
-    of_grads = one * sums_stride(C.head_dim) if C.adds_dq else query_grads.row_stride
+    of_grads = one * sums_stride(C) if C.adds_dq else query_grads.row_stride
     strides = Places(query.row_stride, grad_output.row_stride, one, of_grads)
     walked = 0 if C.has_bias else ((span.end - span.begin - 1) // C.tile_keys).to(gl.int64)
     tensors, jumps = (query, grad_output, shifts, query_grads), gl.tuple([])
     for index in gl.static_range(len(tensors)):
         jumps += (tensors[index].head_stride - walked * C.tile_keys * strides[index],)
     to_deltas = ((deltas.data.to(gl.int64) - shifts.data.to(gl.int64)) >> 2).to(gl.int32)
-    return Walk(span, granules, strides, Places(*jumps), to_deltas), Step(span.begin, head, places)
+    return Walk(span, granules, head, strides, Places(*jumps), to_deltas), Step(
+        span.begin, head, places
+    )
 
 
 @gluon.jit
@@ -187,16 +189,6 @@ def land_by_row(tile: gl.tensor, buffer: gl.shared_memory_descriptor, C: gl.cons
 
 
 @gluon.jit
-def negated(
-    values: gl.tensor, are_shifts: gl.tensor, rescale: gl.tensor, C: gl.constexpr
-) -> gl.tensor:
-    """Dropout's factor goes into the weights, and so out of the deltas."""
-    if C.dropout:
-        values = gl.where(are_shifts, values - gl.log2(rescale), values * (1.0 / rescale))
-    return -values
-
-
-@gluon.jit
 def land(fetched: Fetched, buffers: Buffers, rescale: gl.tensor, C: gl.constexpr) -> None:
     buffers.queries.store(fetched.queries)
     buffers.grads.store(fetched.grads)
@@ -222,7 +214,7 @@ def send_query_grads(
     columns = gl.arange(0, C.head_width, gl.SliceLayout(0, grads.type.layout))[None, :]
     place, count = step.places.query_grads, walk.span.end - step.first
     if C.adds_dq:
-        STRIDE: gl.constexpr = sums_stride(C.head_dim)
+        STRIDE: gl.constexpr = sums_stride(C)
         # A lane's columns lie whole rounds apart, which the instruction adds for nothing.
         ROUND: gl.constexpr = layouts.BLOCK * layouts.WAVES_ACROSS
         # Rows past the end add their zeros to the last one, which costs less than a mask.

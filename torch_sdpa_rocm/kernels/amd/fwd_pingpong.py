@@ -5,14 +5,12 @@ late. So a buffer may be refilled only two stages after its last read, and a cop
 two stages before its first. All work on memory is in the stage that multiplies, and `C.loops` says how it is arranged.
 """
 
-from typing import NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.amd import cdna3, warp_pipeline_stage
 
 from ..arguments import Alibi, Batch, BiasCells, Dropout, Residual, Rows, Scoring, Sinks, symbol_of
-from ..common.alibi import HeadAlibi, add_alibi, alibi_of_head
+from ..common.alibi import add_alibi
 from ..common.bias_cells import (
     Granules,
     granules_of,
@@ -22,8 +20,8 @@ from ..common.bias_cells import (
     shown_part,
 )
 from ..common.bounds import KeySpan, key_span
-from ..common.dropout import HeadDropout, are_kept, dropout_of_head
-from ..common.gluon_scores import capped, softmax_scale, with_bias, without_bias
+from ..common.dropout import are_kept
+from ..common.gluon_scores import Modifiers, capped, of_head, softmax_scale, with_bias, without_bias
 from ..common.gluon_softmax import masked, rescale_if_needed, scale_rows, sums_by_lane
 from ..common.mask import row_is_live
 from ..common.residual import is_given, residual_of, residual_rows
@@ -38,22 +36,14 @@ from ..common.softmax import (
     largest_weight,
     rescale_to,
 )
-from ..common.tiles import Matrix
+from ..common.tiles import Matrix, within
 from . import layouts
 from .feed import await_copies, land, open_feed, read, refill, start_copy
-from .products import halves, narrow, product_into, product_over, within
+from .products import halves, narrow, product_into, product_over
 
 EARLY = gl.constexpr(1)  # The products end by reading the next step's K.
 LATE = gl.constexpr(2)  # K is read as it is used, which spares registers and a buffer.
 ALONE = gl.constexpr(3)  # As that, for one wave to a SIMD: its products hide its own exponentials.
-
-
-class Modifiers(NamedTuple):
-    scoring: Scoring
-    cells: BiasCells
-    granules: Granules
-    alibi: HeadAlibi
-    dropout: HeadDropout
 
 
 @gluon.jit
@@ -128,6 +118,7 @@ def _modified(
     of: Modifiers,
     work: WorkTile,
     span: KeySpan,
+    granules: Granules,
     first_key: gl.tensor,
     C: gl.constexpr,
 ) -> gl.tensor:
@@ -137,7 +128,7 @@ def _modified(
         scores = capped(scores, of.scoring, C)
     if not C.has_bias:
         scores = without_bias(scores, of.scoring, C)
-    elif is_changed(of.granules, first_key):
+    elif is_changed(granules, first_key):
         scores = with_bias(scores, bias, first_key, of.scoring, LANE_BITS, C)
     else:
         scores = without_bias(scores, of.scoring, C)
@@ -174,6 +165,7 @@ def _visit_keys(
     of: Modifiers,
     work: WorkTile,
     span: KeySpan,
+    granules: Granules,
     steps: gl.tensor,
     C: gl.constexpr,
 ) -> tuple[Softmax, gl.tensor]:
@@ -184,7 +176,7 @@ def _visit_keys(
     scale, top, begin = softmax_scale(of.scoring, C), state.row_max, span.begin
     firsts = (begin,)
     for _ in gl.static_range(AHEAD):
-        firsts += (next_shown(of.granules, firsts[len(firsts) - 1] + C.tile_keys, span.end, C),)
+        firsts += (next_shown(granules, firsts[len(firsts) - 1] + C.tile_keys, span.end, C),)
 
     source = query_rows(query, work, work.head, work.first, work.sequence.query_length)
     OF_QUERIES: gl.constexpr = layouts.operand("queries", C)
@@ -216,9 +208,9 @@ def _visit_keys(
                 firsts = gl.tuple([])
                 for ahead in gl.static_range(AHEAD + 1):
                     firsts += (begin + (step + ahead) * C.tile_keys,)
-            scores = _modified(scores, bias, of, work, span, firsts[0], C)
+            scores = _modified(scores, bias, of, work, span, granules, firsts[0], C)
             if C.has_bias:  # noqa: SIM102  (the outer test is at compile time)
-                if is_changed(of.granules, firsts[1]):
+                if is_changed(granules, firsts[1]):
                     bias = _read_bias(of, work, firsts[1], C)
             tile_max = gl.max(scores, 1)
             top = gl.maximum(top, tile_max)
@@ -242,7 +234,7 @@ def _visit_keys(
             if C.loops == EARLY:
                 key_tile = read(keys, step + 2, "keys", C)
             state = Softmax(state.row_max, row_sum, total)
-            following = next_shown(of.granules, firsts[AHEAD] + C.tile_keys, span.end, C)
+            following = next_shown(granules, firsts[AHEAD] + C.tile_keys, span.end, C)
             firsts = firsts[1:] + (following,)
         await_copies(2, C)
     await_copies(0, C)
@@ -279,15 +271,11 @@ def fwd_pingpong(
     )
     top = state.row_max
     if span.begin != span.end:
-        of = Modifiers(
-            scoring,
-            bias_cells,
-            granules,
-            alibi_of_head(alibi, batch, sequence, work.number, head, scale, C),
-            dropout_of_head(dropout, work.number, head, C),
-        )
+        of = of_head(Modifiers(scoring, bias_cells, alibi, dropout), batch, work, head, C)
         key_head = head // shape.heads_per_key_head
-        state, top = _visit_keys(state, query, key, value, key_head, of, work, span, steps, C)
+        state, top = _visit_keys(
+            state, query, key, value, key_head, of, work, span, granules, steps, C
+        )
 
     joined = gl.convert_layout(gl.sum(state.row_sum, 1), layouts.along(0, C), assert_trivial=True)
     total = state.weighted_values

@@ -71,14 +71,6 @@ def product_into(
 
 
 @gluon.jit
-def within(mask: gl.tensor, columns: gl.tensor, WIDTH: gl.constexpr) -> gl.tensor:
-    """A mask of rows, narrowed to the first `WIDTH` of the `columns`."""
-    if columns.shape[1] > WIDTH:
-        mask &= columns < WIDTH
-    return mask
-
-
-@gluon.jit
 def narrow(values: gl.tensor, DTYPE: gl.constexpr, C: gl.constexpr) -> gl.tensor:
     """Ties may round up. A NaN stays one unless its first eight bits of mantissa are all set."""
     if not C.chip.rounds_to_bf16 and DTYPE.is_bf16():

@@ -40,7 +40,10 @@ def granules_of(
     """Of all the tile's runs together, in all these heads."""
     shown, changed = tl.cast(0, tl.uint64), tl.cast(0, tl.uint64)
     if C.has_bias:
-        tl.static_assert(C.tile_rows % SIDE == 0 and C.tile_keys <= SIDE)
+        tl.static_assert(
+            C.tile_rows % SIDE == 0
+            and C.tile_keys <= (SIDE if C.chip.is_amd or C.adds_bias else 2 * SIDE)
+        )
         words = cells.granules.to(tl.pointer_type(tl.uint64))
         for head in range(first_head, first_head + tl.minimum(heads, cells.heads)):
             first_run = _pair_of(cells, work.batch, head) * cells.runs
@@ -112,24 +115,27 @@ def read_cells(
     first: tl.tensor,
     columns: tl.tensor,
     C: tl.constexpr,
+    is_wanted: tl.tensor = None,
 ) -> tl.tuple:
     """For the tile's `own` indices and `first + columns`: the bias, or the words of a mask."""
     first_run = tl.minimum(work.first // SIDE, cells.runs - 1)
     own = tl.minimum(own, cells.runs * SIDE - 1 - first_run * SIDE).to(tl.uint32)
-    step = _pair_of(cells, work.batch, head) * cells.steps + tl.minimum(first >> 6, cells.steps - 1)
-    cell = step * cells.runs + first_run
+    first_step = _pair_of(cells, work.batch, head) * cells.steps
     if C.adds_bias:
+        cell = (first_step + tl.minimum(first >> 6, cells.steps - 1)) * cells.runs + first_run
         corner = cells.data + (cell * SIDE + (first & SIDE - C.tile_keys)) * SIDE
         down = (own // SIDE * SIDE * SIDE + own % SIDE * 4).to(tl.int32)
         across = columns // 4 * (4 * SIDE) + columns % 4
-        return (tl.load(corner + down[:, None] + across[None, :]),)
+        found = (tl.load(corner + down[:, None] + across[None, :], is_wanted),)
     else:
-        corner = cells.data.to(tl.pointer_type(tl.int32)) + (cell * 2 + (first >> 5 & 1)) * SIDE
-        words = corner + (own // SIDE * 2 * SIDE + own % SIDE).to(tl.int32)
-        if C.tile_keys > 32:
-            return tl.load(words), tl.load(words + SIDE)
-        else:
-            return (tl.load(words),)
+        found, down = (), (own // SIDE * 2 * SIDE + own % SIDE).to(tl.int32)
+        LENGTH: tl.constexpr = C.tile_keys
+        for offset in tl.static_range(0, LENGTH, 32):
+            step = first_step + tl.minimum((first >> 6) + offset // SIDE, cells.steps - 1)
+            half = (first + offset) >> 5 & 1
+            corner = (step * cells.runs + first_run) * 2 + half
+            found += (tl.load(cells.data.to(tl.pointer_type(tl.int32)) + corner * SIDE + down),)
+    return found
 
 
 @triton.jit
@@ -142,6 +148,8 @@ def hide_by_cells(
 ) -> tl.tensor:
     # As in `mask_columns`, what is left of a column is a constant.
     run = (columns & -1 - LANE_BITS)[None, :]
-    word = tl.where(run < 32, words[0][:, None], words[len(words) - 1][:, None])
+    word = words[0][:, None]
+    for index in tl.static_range(1, len(words)):
+        word = tl.where(run < 32 * index, word, words[index][:, None])
     word >>= (first & 31) + (columns & LANE_BITS)[None, :]
     return tl.where(word & 1 << (run & 31) != 0, scores, float("-inf"))

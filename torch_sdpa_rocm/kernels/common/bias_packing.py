@@ -8,6 +8,8 @@ from .bias_cells import SIDE
 from .scores import bias_of_head
 
 EIGHTHS = tl.constexpr(8)  # A workgroup writes one byte of each of a run's words.
+STEPS = tl.constexpr(4)  # at a time, which gives a product its least width
+LENGTH = STEPS * SIDE
 
 
 @triton.jit
@@ -16,29 +18,56 @@ def _either(left: tl.tensor, right: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load(
-    bias: Bias, batch: Batch, rows: tl.tensor, keys: tl.tensor, C: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Also gives which elements exist. A dimension that is broadcast fills its one cell.
+def _counts(bias: Bias, batch: Batch) -> tuple[tl.tensor, tl.tensor]:
+    """Of the rows and the keys. A dimension that is broadcast fills its one cell."""
+    rows = tl.where(bias.row_stride == 0, SIDE, batch.shape.queries)
+    return rows, tl.where(bias.key_stride == 0, SIDE, batch.shape.keys)
 
-    If the rows are all alike, these have one.
-    """
-    row_count = tl.where(bias.row_stride == 0, SIDE, batch.shape.queries)
-    key_count = tl.where(bias.key_stride == 0, SIDE, batch.shape.keys)
-    # In vectors, a lane would hold many keys of one row, and a word would cross the lanes.
-    if C.bias_layout == "aligned" and (C.adds_bias or not C.is_over_keys):
+
+@triton.jit
+def _load(
+    bias: Bias,
+    batch: Batch,
+    run: tl.tensor,
+    first_step: tl.tensor,
+    C: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The cells of some steps, as rows by keys, with zeros outside; and which elements exist."""
+    own, across = run * SIDE + tl.arange(0, SIDE), first_step * SIDE + tl.arange(0, LENGTH)
+    rows, keys = (
+        (across[:, None], own[None, :]) if C.is_over_keys else (own[:, None], across[None, :])
+    )
+    row_count, key_count = _counts(bias, batch)
+    if C.bias_layout == "aligned":
         VECTOR: tl.constexpr = 128 // bias.data.dtype.element_ty.primitive_bitwidth
         key_count, offsets = key_count // VECTOR * VECTOR, keys
     else:
         offsets = keys * bias.key_stride
-    exists = keys < key_count
-    if C.bias_layout != "keys":
-        exists, offsets = exists & (rows < row_count), offsets + rows * bias.row_stride
-    return tl.load(bias.data + offsets, exists, 0), exists
+    exists = (rows < row_count) & (keys < key_count)
+    if C.bias_layout == "keys":
+        tile = tl.load(bias.data + offsets, keys < key_count, 0).broadcast_to(exists.shape)
+    elif C.bias_layout == "aligned":
+        tile = tl.load(bias.data + rows * bias.row_stride + offsets, exists, 0)
+    else:  # Knowing no stride, Triton spreads the lanes along the first axis.
+        places = tl.trans(offsets) + tl.trans(rows) * bias.row_stride
+        tile = tl.trans(tl.load(bias.data + places, tl.trans(exists), 0))
+    return tile, exists
 
 
 @triton.jit
-def _pack_steps(
+def _bits_of(cells: BiasCells, steps: tl.tensor, shows: tl.tensor, changes: tl.tensor) -> tl.tensor:
+    """One for each granule of an eighth that shows a score, and 8 higher if it changes any."""
+    bit = 1 << (steps >> cells.shift - 6 & 7)
+    return tl.reduce(tl.where(shows, bit, 0) | tl.where(changes, bit << 8, 0), None, _either)
+
+
+@triton.jit
+def _cell_at(cells: BiasCells, pair: tl.tensor, run: tl.tensor, steps: tl.tensor) -> tl.tensor:
+    return (pair * cells.steps + steps) * cells.runs + run
+
+
+@triton.jit
+def _pack_floats(
     bias: Bias,
     cells: BiasCells,
     batch: Batch,
@@ -47,55 +76,68 @@ def _pack_steps(
     first_step: tl.tensor,
     C: tl.constexpr,
 ) -> tl.tensor:
-    """Gives a bit for each granule that shows a score, and 8 bits higher one if it changes any."""
-    N: tl.constexpr = 4 if C.adds_bias else 32
-    GROUPS: tl.constexpr = C.tile_keys // N
-    WITHIN: tl.constexpr = 0 if C.is_over_keys else 2  # The keys lie along the last axis.
-    groups = tl.arange(0, GROUPS)
-    own, within = run * SIDE + tl.arange(0, SIDE), tl.arange(0, N)
-    own = own[None, None, :] if C.is_over_keys else own[:, None, None]
-    within = within[:, None, None] if C.is_over_keys else within[None, None, :]
-    across = first_step * SIDE + groups[None, :, None] * N + within
+    tile, exists = _load(bias, batch, run, first_step, C)
+    across = first_step + tl.arange(0, LENGTH) // SIDE
     if C.is_over_keys:
-        tile, exists = _load(bias, batch, across, own, C)
+        packed, across = tile.reshape(LENGTH // 4, 4, SIDE).permute(0, 2, 1), across[:, None]
     else:
-        tile, exists = _load(bias, batch, own, across, C)
+        packed, across = tile.reshape(SIDE, LENGTH // 4, 4).permute(1, 0, 2), across[None, :]
+    steps = first_step + tl.arange(0, STEPS)[:, None]
+    corners = cells.data + _cell_at(cells, pair, run, steps) * (SIDE * SIDE)
+    places = corners + tl.arange(0, SIDE * SIDE)[None, :]
+    tl.store(places, packed.reshape(STEPS, SIDE * SIDE), steps < cells.steps)
+    return _bits_of(cells, across, exists & (tile != float("-inf")), tile != 0.0)
 
-    steps = first_step + groups // (SIDE // N)
-    starts = ((pair * cells.steps + steps) * cells.runs + run) * (SIDE // N) + groups % (SIDE // N)
-    bits = 1 << (steps >> cells.shift - 6 & 7)
-    if C.adds_bias:
-        found = tl.where(exists & (tile != float("-inf")), 1, 0) | tl.where(tile != 0.0, 256, 0)
-        found = tl.reduce(found, WITHIN, _either)
-        packed = tile.permute(1, 2, 0) if C.is_over_keys else tile.permute(1, 0, 2)
-        packed, data = packed.broadcast_to(GROUPS, SIDE, N).reshape(GROUPS, SIDE * N), cells.data
-    else:
-        ones = 1 << within if tile.shape[WITHIN] > 1 else -1
-        packed = tl.sum(tl.where(tile != 0, ones, 0), WITHIN)
-        possible = tl.sum(tl.where(exists, ones, 0), WITHIN)
-        found = tl.where(packed != 0, 1, 0) | tl.where(packed != possible, 256, 0)
-        packed = (packed if C.is_over_keys else tl.trans(packed)).broadcast_to(GROUPS, SIDE)
-        data = cells.data.to(tl.pointer_type(tl.int32))
-    places = starts[:, None] * packed.shape[1] + tl.arange(0, packed.shape[1])[None, :]
-    tl.store(data + places, packed, (steps < cells.steps)[:, None])
-    return found * (bits[:, None] if C.is_over_keys else bits[None, :])
+
+@triton.jit
+def _pack_bits(
+    bias: Bias,
+    cells: BiasCells,
+    batch: Batch,
+    pair: tl.tensor,
+    run: tl.tensor,
+    first_step: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """A product with powers of two gathers each 16 bits, whichever lanes hold them."""
+    tile, _ = _load(bias, batch, run, first_step, C)
+    ones = tl.where(tile != 0, 1.0, 0.0).to(tl.float16)
+    across, halves = tl.arange(0, LENGTH)[:, None], tl.arange(0, 4 * STEPS)[None, :]
+    exponents = tl.where(across >> 4 == halves, (across & 15) + 15 << 10, 0)
+    powers = exponents.to(tl.int16).to(tl.float16, bitcast=True)
+    # From 2^23 on, an fp32's low bits count the ones.
+    total = tl.full([SIDE, 4 * STEPS], 2.0**23, tl.float32)
+    total = tl.dot(tl.trans(ones) if C.is_over_keys else ones, powers, total)
+    packed = total.to(tl.int32, bitcast=True) & 0xFFFF
+
+    own, steps = tl.arange(0, SIDE)[:, None], first_step + halves // 4
+    words = (_cell_at(cells, pair, run, steps) * 2 + halves // 2 % 2) * SIDE + own
+    places = cells.data.to(tl.pointer_type(tl.int16)) + (words * 2 + halves % 2)
+    tl.store(places, packed.to(tl.int16), steps < cells.steps)
+
+    rows, keys = _counts(bias, batch)
+    own_count, length = (keys, rows) if C.is_over_keys else (rows, keys)
+    count = tl.minimum(tl.maximum(length - first_step * SIDE - halves * 16, 0), 16)
+    possible = tl.where(run * SIDE + own < own_count, (1 << count) - 1, 0)
+    return _bits_of(cells, steps, packed & possible != 0, packed & possible != possible)
 
 
 @triton.jit(repr=symbol_of)
 def pack_bias(bias: Bias, bias_cells: BiasCells, batch: Batch, C: tl.constexpr) -> None:
-    cells, index = bias_cells, bias_cells.first_workgroup + tl.program_id(0)
+    cells, index = bias_cells, (bias_cells.first_workgroup + tl.program_id(0)).to(tl.uint32)
     # Of a short bias only the first eighths have work, and every XCD should get some of those.
-    runs = cells.batch.to(tl.int64) * cells.heads * cells.runs
-    eighth, number = (index // runs).to(tl.int32), index % runs
-    pair, run = number // cells.runs, (number % cells.runs).to(tl.int32)
+    runs = (cells.batch * cells.heads * cells.runs).to(tl.uint32)
+    eighth, number = (index // runs).to(tl.int32), (index % runs).to(tl.int32)
+    pair, run = number // cells.runs, number % cells.runs
     head = bias_of_head(bias, pair // cells.heads, pair % cells.heads)
+    pair, number = pair.to(tl.int64), number.to(tl.int64)
     begin = eighth << cells.shift - 3
     end = tl.minimum(eighth + 1 << cells.shift - 3, cells.steps)
     flags = begin * 0
-    if begin < end:
-        found = _pack_steps(head, cells, batch, pair, run, begin, C)
-        for step in range(begin + C.tile_keys // SIDE, end, C.tile_keys // SIDE):
-            found |= _pack_steps(head, cells, batch, pair, run, step, C)
-        flags = tl.reduce(found, None, _either)
+    for step in range(begin, end, STEPS):
+        if C.adds_bias:
+            flags |= _pack_floats(head, cells, batch, pair, run, step, C)
+        else:
+            flags |= _pack_bits(head, cells, batch, pair, run, step, C)
     words = tl.arange(0, 2)
     tl.store(cells.granules + (number * 2 + words) * EIGHTHS + eighth, flags >> 8 * words)

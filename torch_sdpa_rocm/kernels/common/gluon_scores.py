@@ -1,12 +1,36 @@
 """What happens to `q.k` in the tuned kernels. As much as can be is left to the softmax's scale."""
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..arguments import Scoring
+from ..arguments import Batch, BiasCells, Scoring
+from .alibi import HeadAlibi, alibi_of_head
 from .bias_cells import hide_by_cells
+from .dropout import HeadDropout, dropout_of_head
 from .intrinsics import reciprocal
+from .schedule import WorkTile
 from .softmax import LOG2_E
+
+
+class Modifiers(NamedTuple):
+    """Until a head is known, the last two are the kernel's arguments."""
+
+    scoring: Scoring
+    cells: BiasCells
+    alibi: HeadAlibi
+    dropout: HeadDropout
+
+
+@gluon.jit
+def of_head(
+    given: Modifiers, batch: Batch, work: WorkTile, head: gl.tensor, C: gl.constexpr
+) -> Modifiers:
+    scoring, number = given.scoring, gl.maximum(work.number, 0)
+    scale = softmax_scale(scoring, C)
+    alibi = alibi_of_head(given.alibi, batch, work.sequence, number, head, scale, C)
+    return Modifiers(scoring, given.cells, alibi, dropout_of_head(given.dropout, number, head, C))
 
 
 @gluon.jit

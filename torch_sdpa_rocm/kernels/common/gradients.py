@@ -97,8 +97,12 @@ def _sum_outputs(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Each row's `sum(output * dO)`, and its largest output."""
     if C.is_wide:
-        sums, largest = tl.zeros([C.tile_rows], tl.float32), tl.zeros([C.tile_rows], tl.float32)
-        for first in tl.static_range(0, C.value_dim, WIDEST):
+        sums, largest = (
+            tl.full([C.tile_rows], 0.0, tl.float32),
+            tl.full([C.tile_rows], 0.0, tl.float32),
+        )
+        WIDTH: tl.constexpr = C.value_dim
+        for first in tl.static_range(0, WIDTH, WIDEST):
             rows = from_column(live_rows(saved.output, work), first)
             outputs = load_tile(rows, 0, C.tile_rows, min(WIDEST, C.value_dim - first), True)
             rows = from_column(grads, first)

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from ..arguments import Batch, Bias, Dropout, FloatRows, RedoFlags, Rows, RowValues, Shape, Sinks
+from ..constants import Constants
 from .gradients import (
     LseDelta,
     Saved,
@@ -49,9 +50,9 @@ class Extras(NamedTuple):
 
 
 @triton.constexpr_function
-def sums_stride(head_dim: int) -> int:
+def sums_stride(C: Constants) -> int:
     """Of dQ's fp32 buffer, as `csrc/hip/backends/generated/passes.cpp` allocates it."""
-    return -(-head_dim // 16) * 16
+    return -(-C.head_dim // 16) * 16 if C.chip.is_amd else C.head_width
 
 
 @triton.jit
@@ -112,7 +113,8 @@ def preprocess_rows(
     leaks = tl.zeros_like(live)
     if extras is not None:
         has_bias = extras.bias.data.to(tl.int64) != 0
-        if extras.dropout.seed.to(tl.int64) != 0:
+        has_dropout = extras.dropout.seed.to(tl.int64) != 0
+        if has_dropout:
             may_cancel |= _is_one_value(restored(outputs, steps), extras.dropout, outputs.dtype)
         if has_sinks(extras.sinks):
             largest = tl.max(tl.abs(outputs.to(tl.float32)), 1)
@@ -120,6 +122,8 @@ def preprocess_rows(
         if has_bias:
             # Rows that a finite mask hides are huge, but a loss seldom reaches them.
             has_keys &= ~is_huge | (direct != 0.0) | (tl.sum(tl.abs(grads), 1) != 0.0)
+        # Hopper's copies cannot leave out the rows before a span in dropout's first block.
+        if has_bias | (has_dropout & (not C.chip.is_amd)):
             leaks = _would_leak(extras.query, grads, live & ~has_keys, work, C)
         if has_bias | has_sinks(extras.sinks):
             of_sinks = tl.where(logsumexps != float("-inf"), -direct, 0.0)
@@ -164,8 +168,18 @@ def preprocess_tile(
             flag = tl.maximum(flag, found)
             if clears:
                 sums = query_rows(dq_accum, work, work.head, first, end)
-                store_tile(sums, zero_tile(CHUNK.tile_rows, C.head_dim), sums_stride(C.head_dim))
+                store_tile(sums, zero_tile(CHUNK.tile_rows, C.head_dim), sums_stride(C))
     return flag
+
+
+@triton.jit
+def negated(
+    values: tl.tensor, are_shifts: tl.tensor, rescale: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """Dropout's factor goes into the weights, and so out of the deltas."""
+    if C.dropout:
+        values = tl.where(are_shifts, values - tl.log2(rescale), values * (1.0 / rescale))
+    return -values
 
 
 @triton.jit

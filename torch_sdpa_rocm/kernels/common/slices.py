@@ -85,7 +85,7 @@ def row_products(
 ) -> tl.tensor:
     """Of each held row with each of the stream's from `first_row` on. `tile` is a slice of those."""
     if C.is_wide:
-        total = tl.zeros([C.tile_rows, C.tile_keys], tl.float32)
+        total = tl.full([C.tile_rows, C.tile_keys], 0.0, tl.float32)
         for first in tl.range(0, WIDTH // RUN * RUN, RUN, num_stages=1):
             total = _add_run(total, held, stream, first_row, first, RUN, C)
         if WIDTH % RUN:

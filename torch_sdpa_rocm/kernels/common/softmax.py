@@ -91,10 +91,12 @@ def outgrows(old_max: tl.tensor, tile_max: tl.tensor, scale: tl.tensor) -> tl.te
 
 
 @triton.jit
-def conditional_rescale(old_max: tl.tensor, tile_max: tl.tensor, scale: tl.tensor) -> Rescale:
+def conditional_rescale(
+    old_max: tl.tensor, tile_max: tl.tensor, scale: tl.tensor, TRACKED: tl.constexpr
+) -> Rescale:
     """Fused. The maximum moves only once a weight would pass 256, so alpha is mostly 1."""
     row_max = tl.where(outgrows(old_max, tile_max, scale), tile_max, old_max)
-    return rescale_to(row_max, old_max, scale, True)
+    return rescale_to(row_max, old_max, scale, True, TRACKED)
 
 
 @triton.jit
@@ -150,11 +152,13 @@ def finish_softmax(
     row_sum = tl.where(has_result, state.row_sum, 1.0)
     total = row_sum if surplus is None else row_sum + surplus
     logsumexp = tl.where(has_result, state.row_max * scale + tl.log(row_sum), float("-inf"))
-    if sink is not None:  # noqa: SIM102  (the outer test is at compile time)
-        if sink != float("-inf"):
-            total += tl.exp2((sink - state.row_max * scale) * LOG2_E)
-            lesser = tl.exp2(-tl.abs(logsumexp - sink) * LOG2_E)
-            both = tl.maximum(logsumexp, sink) + tl.log(1.0 + lesser)
-            logsumexp = tl.where(has_result, both, tl.where(live, sink, logsumexp))
+    if sink is not None:
+        total += tl.where(
+            sink == float("-inf"), 0.0, tl.exp2((sink - state.row_max * scale) * LOG2_E)
+        )
+        lesser = tl.exp2(-tl.abs(logsumexp - sink) * LOG2_E)
+        both = tl.maximum(logsumexp, sink) + tl.log(1.0 + lesser)
+        both = tl.where(has_result, both, sink)
+        logsumexp = tl.where(live & (sink != float("-inf")), both, logsumexp)
     factor = 1.0 / total
     return tl.where(has_result[:, None], state.weighted_values * factor[:, None], 0.0), logsumexp

@@ -45,6 +45,14 @@ def zero_tile(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def within(mask: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """A mask of rows, narrowed to the first `WIDTH` of the `columns`."""
+    if columns.shape[1] > WIDTH:
+        mask &= columns < WIDTH
+    return mask
+
+
+@triton.jit
 def _addresses_and_mask(
     matrix: Matrix,
     first_row: tl.tensor,

@@ -8,7 +8,20 @@ loads, writes and finishes the tiles that no work tile does.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..arguments import Batch, FloatRows, Progress, Queue, Rows, RowValues, Scoring, symbol_of
+from ..arguments import (
+    Alibi,
+    Batch,
+    BiasCells,
+    Dropout,
+    FloatRows,
+    Progress,
+    Queue,
+    Rows,
+    RowValues,
+    Scoring,
+    symbol_of,
+)
+from ..common.gluon_scores import Modifiers
 from .bwd_buffers import close_buffers, open_buffers
 from .bwd_finisher import finish_tiles
 from .bwd_keys import compute_keys
@@ -34,6 +47,9 @@ def bwd_hopper(
     scoring: Scoring,
     queue: Queue,
     progress: Progress,
+    bias_cells: BiasCells,
+    dropout: Dropout,
+    alibi: Alibi,
     C: gl.constexpr,
 ) -> None:
     """`dq_accum` gets dQ without its scale."""
@@ -41,15 +57,18 @@ def bwd_hopper(
     HELPER: gl.constexpr = HELPER_REGISTERS
     buffers = open_buffers(query.data.dtype.element_ty, C)
     gradients = Gradients(grad_query, grad_key, grad_value)
-    shape, heads = batch.shape, batch.shape.heads_per_key_head
+    shape, of = batch.shape, Modifiers(scoring, bias_cells, alibi, dropout)
     if C.tile_rows == GROUP_KEYS:
         gl.warp_specialize(
             [
-                (compute_keys, (buffers, heads, scoring, 0, C)),
-                (load_tiles, (buffers, query, key, value, grad_output, shifts, deltas, shape, C)),
-                (schedule_tiles, (buffers.work_tiles, batch, queue, ORDER, True, C)),
+                (compute_keys, (buffers, batch, of, 0, C)),
+                (
+                    load_tiles,
+                    (buffers, query, key, value, grad_output, shifts, deltas, shape, of, C),
+                ),
+                (schedule_tiles, (buffers.work_tiles, batch, bias_cells, queue, ORDER, True, C)),
                 (empty_outlets, (buffers, dq_accum, gradients, progress, shape, C)),
-                (finish_tiles, (buffers, batch, dq_accum, gradients, progress, scoring, C)),
+                (finish_tiles, (buffers, batch, dq_accum, gradients, progress, of, C)),
             ],
             [1, 1, 1, 1],
             [HELPER, HELPER, HELPER, HELPER],
@@ -57,12 +76,15 @@ def bwd_hopper(
     else:
         gl.warp_specialize(
             [
-                (compute_keys, (buffers, heads, scoring, 0, C)),
-                (compute_keys, (buffers, heads, scoring, 1, C)),
-                (load_tiles, (buffers, query, key, value, grad_output, shifts, deltas, shape, C)),
-                (schedule_tiles, (buffers.work_tiles, batch, queue, ORDER, True, C)),
+                (compute_keys, (buffers, batch, of, 0, C)),
+                (compute_keys, (buffers, batch, of, 1, C)),
+                (
+                    load_tiles,
+                    (buffers, query, key, value, grad_output, shifts, deltas, shape, of, C),
+                ),
+                (schedule_tiles, (buffers.work_tiles, batch, bias_cells, queue, ORDER, True, C)),
                 (empty_outlets, (buffers, dq_accum, gradients, progress, shape, C)),
-                (finish_tiles, (buffers, batch, dq_accum, gradients, progress, scoring, C)),
+                (finish_tiles, (buffers, batch, dq_accum, gradients, progress, of, C)),
             ],
             [4, 1, 1, 1, 1],
             [GROUP_REGISTERS, HELPER, HELPER, HELPER, HELPER],

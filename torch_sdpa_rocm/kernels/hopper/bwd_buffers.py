@@ -27,6 +27,7 @@ from .channel import (
     slot_of,
 )
 from .copy_engine import allocate_tiles, as_tiles_of
+from .scheduler import message_words
 
 
 class Buffers(NamedTuple):
@@ -53,25 +54,25 @@ def open_buffers(DTYPE: gl.constexpr, C: gl.constexpr) -> Buffers:
     GROUPS: gl.constexpr = C.tile_rows // GROUP_KEYS
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     one_word: gl.constexpr = along_lanes(gl.num_warps())
-    tiles = allocate_tiles(2 * C.stages + 2, GROUP_KEYS, C.head_dim, DTYPE)
-    value_grad_tiles = allocate_tiles(GROUPS, GROUP_KEYS, C.head_dim, DTYPE)
-    if C.head_dim == 64:
+    tiles = allocate_tiles(2 * C.stages + 2, GROUP_KEYS, C.head_width, DTYPE)
+    value_grad_tiles = allocate_tiles(GROUPS, GROUP_KEYS, C.head_width, DTYPE)
+    if C.head_width == 64:
         score_grad_tiles = allocate_tiles(2, C.tile_rows, C.tile_keys, DTYPE)
     else:
         score_grad_tiles = as_tiles_of(value_grad_tiles, C.tile_rows, C.tile_keys)
     return Buffers(
-        open_mailbox(GROUPS + 2),
+        open_mailbox(GROUPS + 2, message_words(C)),
         open_ring(C.stages, GROUPS + 1),
         tiles,
         gl.allocate_shared_memory(gl.float32, [C.stages, C.tile_keys], plain),
         gl.allocate_shared_memory(gl.float32, [C.stages, C.tile_keys], plain),
         open_ring(1, GROUPS),
-        tiles if GROUPS == 1 else allocate_tiles(1, C.tile_rows, C.head_dim, DTYPE),
+        tiles if GROUPS == 1 else allocate_tiles(1, C.tile_rows, C.head_width, DTYPE),
         score_grad_tiles,
         open_barrier(GROUPS),
         open_barrier(GROUPS),
         open_ring(GROUPS, 1),
-        allocate_tiles(GROUPS, C.tile_keys, C.head_dim if GROUPS == 1 else 64, gl.float32),
+        allocate_tiles(GROUPS, C.tile_keys, C.head_width if GROUPS == 1 else 64, gl.float32),
         open_ring(1, 1, GROUPS),
         value_grad_tiles,
         gl.allocate_shared_memory(gl.int32, [1], plain, gl.full([1], 1, gl.int32, one_word)),
@@ -117,6 +118,6 @@ def keys_and_values(
     if C.tile_rows == GROUP_KEYS:
         tiles = buffers.tiles.index(pair + zero), buffers.tiles.index(pair + zero + 1)
     else:
-        keys = as_tiles_of(buffers.tiles, C.tile_rows, C.head_dim).index((pair >> 1) + zero)
+        keys = as_tiles_of(buffers.tiles, C.tile_rows, C.head_width).index((pair >> 1) + zero)
         tiles = keys, buffers.value_tiles.index(zero)
     return tiles

@@ -6,7 +6,8 @@ Rounding is the work of `bwd_postprocess`, which is left with what this warp doe
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..arguments import Batch, FloatRows, Progress, Scoring
+from ..arguments import Batch, BiasCells, FloatRows, Progress
+from ..common.gluon_scores import Modifiers
 from ..common.schedule import key_rows, query_rows, tiles_per_head
 from .bwd_buffers import Buffers
 from .bwd_order import Gradients
@@ -27,10 +28,12 @@ def _is_set(flag: gl.shared_memory_descriptor) -> gl.tensor:
 
 
 @gluon.jit
-def _clear_padding(batch: Batch, gradients: Gradients, progress: Progress, C: gl.constexpr) -> None:
+def _clear_padding(
+    batch: Batch, cells: BiasCells, gradients: Gradients, progress: Progress, C: gl.constexpr
+) -> None:
     tiles = tiles_per_head(batch.shape, True, C)
     for index in range(gl.program_id(0), batch.grid.pairs * tiles, gl.num_programs(0)):
-        queued = queued_tile_at(rotated(index, tiles), batch, True, C)
+        queued = queued_tile_at(rotated(index, tiles), batch, cells, True, C)
         if is_empty(queued):
             work = queued.work
             gl.atomic_add(
@@ -55,18 +58,18 @@ def finish_tiles(
     dq_accum: FloatRows,
     gradients: Gradients,
     progress: Progress,
-    scoring: Scoring,
+    of: Modifiers,
     C: gl.constexpr,
 ) -> None:
     """Rounding stops with its own workgroup, so it never waits for one that cannot start."""
     await_earlier_kernel()
-    _clear_padding(batch, gradients, progress, C)
+    _clear_padding(batch, of.cells, gradients, progress, C)
 
     BY_ROWS: gl.constexpr = C.transposed
     gl.static_assert(BY_ROWS.tile_rows == ROUNDED_ROWS)
-    layout: gl.constexpr = memory_layout(C.head_dim, 1, 4)
-    rows = gl.arange(0, 256 // C.head_dim, gl.SliceLayout(1, layout))
-    places = gl.arange(0, C.head_dim, gl.SliceLayout(0, layout))
+    layout: gl.constexpr = memory_layout(C.head_width, 1, 4)
+    rows = gl.arange(0, 256 // C.head_width, gl.SliceLayout(1, layout))
+    places = gl.arange(0, C.head_width, gl.SliceLayout(0, layout))
     shape = batch.shape
     key_tiles = tiles_per_head(shape, True, C)
     index = gl.program_id(0)
@@ -81,7 +84,7 @@ def finish_tiles(
             begin = uniform(gl.atomic_add(done, 0, sem="acquire")) - key_tiles
             while (begin < ROUNDED_ROWS) & _is_set(buffers.is_loading):
                 end = begin + ROWS_BETWEEN_LOOKS
-                round_rows(dq_accum, gradients.query, work, begin, end, rows, places, scoring)
+                round_rows(dq_accum, gradients.query, work, begin, end, rows, places, of.scoring, C)
                 begin = end
             index += gl.where(begin == ROUNDED_ROWS, gl.num_programs(0), 0)
         else:

@@ -7,6 +7,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..arguments import Rows, RowValues, Shape
+from ..common.gluon_scores import Modifiers
+from ..common.one_pass import negated
 from ..common.schedule import WorkTile, key_rows, values_of_head
 from .bwd_buffers import Buffers, first_pairs, given_to_keys, keys_and_values, pair_at
 from .bwd_order import GROUP_KEYS, Step, count_steps, first_step, rows_of, step_after
@@ -23,6 +25,7 @@ class Sources(NamedTuple):
     grad_output: Described
     shifts: RowValues
     deltas: RowValues
+    rescale: gl.tensor  # dropout's
 
 
 @gluon.jit
@@ -45,8 +48,8 @@ def _load_step(
     pair = pair_at(pairs, slot)
     start_load(query, rows_of(query.tensor, step, queued), filled, buffers.tiles.index(pair))
     start_load(grads, rows_of(grads.tensor, step, queued), filled, buffers.tiles.index(pair + 1))
-    buffers.shifts.index(slot).store(-shift)
-    buffers.deltas.index(slot).store(-delta)
+    buffers.shifts.index(slot).store(negated(shift, True, sources.rescale, C))
+    buffers.deltas.index(slot).store(negated(delta, False, sources.rescale, C))
     barrier()
     mbarrier.expect(filled, 2 * query.descriptor.block_type.nbytes)
     mbarrier.arrive(buffers.ring.emptied.index(slot))
@@ -74,6 +77,7 @@ def load_tiles(
     shifts: RowValues,
     deltas: RowValues,
     shape: Shape,
+    of: Modifiers,
     C: gl.constexpr,
 ) -> None:
     GROUPS: gl.constexpr = C.tile_rows // GROUP_KEYS
@@ -83,10 +87,11 @@ def load_tiles(
         describe(grad_output, C.tile_keys, C.head_dim),
         shifts,
         deltas,
+        of.dropout.rescale,
     )
     both = describe(key, C.tile_rows, C.head_dim), describe(value, C.tile_rows, C.head_dim)
     turn, pairs = heads * 0, first_pairs(heads * 0)
-    queued, queue_turn = receive_tile(buffers.work_tiles, turn)
+    queued, queue_turn = receive_tile(buffers.work_tiles, turn, C)
     while exists(queued):
         work, pairs = queued.work, given_to_keys(pairs, buffers.ring, turn, C)
         tiles = keys_and_values(buffers, pair_at(pairs, C.stages), 0, C)
@@ -99,5 +104,5 @@ def load_tiles(
             if GROUPS > 1 and number == 0:  # V's slot comes free later than the first step's.
                 _load_keys(both[1:], tiles[1:], buffers.value_ring, ~queue_turn & 1, work)
             step, turn = step_after(step, queued, heads, C), next_turn(buffers.ring, turn)
-        queued, queue_turn = receive_tile(buffers.work_tiles, queue_turn)
+        queued, queue_turn = receive_tile(buffers.work_tiles, queue_turn, C)
     buffers.is_loading.store(gl.zeros([1], gl.int32, along_lanes(1)))

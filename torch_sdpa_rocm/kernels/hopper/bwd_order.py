@@ -6,6 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..arguments import Batch, Rows
+from ..common.bias_cells import next_shown
 from ..common.schedule import query_rows, tiles_per_head
 from ..common.tiles import Matrix
 from .scheduler import QueuedTile
@@ -53,32 +54,37 @@ def tile_scheduled_at(index: gl.tensor, batch: Batch, C: gl.constexpr) -> gl.ten
 @gluon.jit
 def has_share(turn: gl.tensor, GROUP: gl.constexpr, C: gl.constexpr) -> gl.tensor:
     """Two groups take 64 columns of a step's dQ each. If it has no more, they take turns."""
-    return ((turn & 1) == GROUP) | (C.head_dim > 64)
+    return ((turn & 1) == GROUP) | (C.head_width > 64)
 
 
 @gluon.jit
 def share_phase(turn: gl.tensor, C: gl.constexpr) -> gl.tensor:
     """Of the barriers of the outlet that takes such a share."""
-    return (turn if C.head_dim > 64 else turn >> 1) & 1
+    return (turn if C.head_width > 64 else turn >> 1) & 1
 
 
 @gluon.jit
 def first_step(queued: QueuedTile, heads: gl.tensor, C: gl.constexpr) -> Step:
-    """From the last rows up: if causal too, a head's work tiles then visit them together."""
+    """From the last rows up: if causal too, a head's work tiles then visit them together.
+
+    With a bias it goes down, as `next_shown` does.
+    """
     span = queued.span
-    return Step(queued.work.head * heads, span.begin + ((span.end - 1 - span.begin) & -C.tile_keys))
+    last = span.begin + ((span.end - 1 - span.begin) & -C.tile_keys)
+    return Step(queued.work.head * heads, span.begin if C.has_bias else last)
 
 
 @gluon.jit
 def count_steps(queued: QueuedTile, heads: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    return heads * gl.cdiv(queued.span.end - queued.span.begin, C.tile_keys)
+    return heads * queued.steps
 
 
 @gluon.jit
 def step_after(step: Step, queued: QueuedTile, heads: gl.tensor, C: gl.constexpr) -> Step:
     first_head = queued.work.head * heads
     is_last = step.head + 1 == first_head + heads
-    row = gl.where(is_last, step.row - C.tile_keys, step.row)
+    onward = step.row + (C.tile_keys if C.has_bias else -C.tile_keys)
+    row = gl.where(is_last, next_shown(queued.granules, onward, queued.span.end, C), step.row)
     return Step(gl.where(is_last, first_head, step.head + 1), row)
 
 

@@ -22,6 +22,11 @@ from .copy_engine import barrier, tile_in
 from .products import as_left_operand, product_layout, start_product
 
 
+class Weights(NamedTuple):
+    used: gl.tensor  # in dV's product
+    factors: gl.tensor  # of the score gradients; negated where dropout has taken the weight
+
+
 class Operands(NamedTuple):
     turn: gl.tensor  # counts the workgroup's steps
     slot: gl.tensor
@@ -65,10 +70,21 @@ def write_query_grads(
 
 
 @gluon.jit
+def _score_grads(
+    buffers: Buffers, slot: gl.tensor, weights: Weights, weight_grads: gl.tensor, C: gl.constexpr
+) -> gl.tensor:
+    factors = weights.factors
+    if C.dropout:
+        deltas = buffers.deltas.index(slot).load(gl.SliceLayout(0, factors.type.layout))[None, :]
+        weight_grads, factors = gl.where(factors > 0.0, weight_grads, deltas), gl.abs(factors)
+    return (factors * weight_grads).to(buffers.tiles.dtype)
+
+
+@gluon.jit
 def add_step_alone(
     buffers: Buffers,
     operands: Operands,
-    weights: gl.tensor,
+    weights: Weights,
     weight_grads: gl.base_value,
     totals: gl.tuple,
     C: gl.constexpr,
@@ -78,8 +94,10 @@ def add_step_alone(
     turn, slot, queries, grads, keys = operands
     score_grad_tile = tile_in(buffers.score_grad_tiles, turn & 1)
     weight_tile = tile_in(buffers.score_grad_tiles, ~turn & 1)
-    weight_tile.store(weights.to(DTYPE))
-    score_grad_tile.store((weights * warpgroup_mma_wait(0, deps=[weight_grads])).to(DTYPE))
+    weight_tile.store(weights.used.to(DTYPE))
+    score_grad_tile.store(
+        _score_grads(buffers, slot, weights, warpgroup_mma_wait(0, deps=[weight_grads]), C)
+    )
     fence_async_shared()
     barrier()
     value_sum = warpgroup_mma(weight_tile, grads, totals[1], is_async=True)
@@ -95,7 +113,7 @@ def add_step_alone(
 def add_step(
     buffers: Buffers,
     operands: Operands,
-    weights: gl.tensor,
+    weights: Weights,
     weight_grads: gl.base_value,
     totals: gl.tuple,
     is_first: gl.tensor,
@@ -106,14 +124,16 @@ def add_step(
     DTYPE: gl.constexpr = buffers.tiles.dtype
     turn, slot, queries, grads, keys = operands
     score_grad_tile = own_keys(tile_in(buffers.score_grad_tiles, turn & 1), GROUP)
-    rounded = as_left_operand(weights.to(DTYPE), totals[1])
+    rounded = as_left_operand(weights.used.to(DTYPE), totals[1])
     value_sum = warpgroup_mma(rounded, grads, totals[1], is_async=True)
-    score_grads = (weights * warpgroup_mma_wait(1, deps=[weight_grads])).to(DTYPE)
+    score_grads = _score_grads(
+        buffers, slot, weights, warpgroup_mma_wait(1, deps=[weight_grads]), C
+    )
     # Past this, the last step's tile is whole, and the one before it has been read.
     mbarrier.wait(buffers.step_done, ~turn & 1)
     factors = as_left_operand(score_grads, totals[0])
     is_due = has_share(turn - 1, GROUP, C) & ~is_first
-    if C.head_dim == 64:
+    if C.head_width == 64:
         score_grad_tile.store(score_grads)
         key_sum = warpgroup_mma(factors, queries, totals[0], is_async=True)
         value_sum, _ = warpgroup_mma_wait(1, deps=[value_sum, rounded])

@@ -61,7 +61,7 @@ def _send_sums(
         for group in gl.static_range(GROUPS):
             if has_share(step_turn + number, group, C):
                 ring, tile = buffers.outlet_ring, buffers.outlet_tiles.index(group)
-                share = Matrix(rows.data + group * 64 % C.head_dim, rows.row_stride, rows.rows)
+                share = Matrix(rows.data + group * 64 % C.head_width, rows.row_stride, rows.rows)
                 mbarrier.wait(ring.filled.index(group), share_phase(step_turn + number, C))
                 if stores:
                     start_store(sums, share, tile)
@@ -117,7 +117,7 @@ def empty_outlets(
     value_grads = describe(gradients.value, GROUP_KEYS, C.head_dim)
     heads, ring = shape.heads_per_key_head, buffers.ring
     turn, step_turn, pairs = heads * 0, heads * 0, first_pairs(heads * 0)
-    queued, queue_turn = receive_tile(buffers.work_tiles, turn)
+    queued, queue_turn = receive_tile(buffers.work_tiles, turn, C)
     if exists(queued):
         mbarrier.arrive(ring.emptied.index(await_filled(ring, turn)))
     while exists(queued):
@@ -131,7 +131,7 @@ def empty_outlets(
         _send_total(buffers.value_grad_tiles, value_grads, 0, work, C)
         mbarrier.arrive(buffers.totals_ring.emptied.index(0))
         _send_total(buffers.tiles, key_grads, pair_at(pairs, C.stages), work, C)
-        queued, queue_turn = receive_tile(buffers.work_tiles, queue_turn)
+        queued, queue_turn = receive_tile(buffers.work_tiles, queue_turn, C)
         if exists(queued):  # Its K has left this work tile's pair to the slot.
             mbarrier.arrive(ring.emptied.index(await_filled(ring, turn)))
         _report_done(progress, work, steps, shape)

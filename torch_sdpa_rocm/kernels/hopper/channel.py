@@ -9,7 +9,6 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from .copy_engine import barrier
 
 MESSAGES = gl.constexpr(4)
-MESSAGE_WORDS = gl.constexpr(16)
 
 
 class Ring(NamedTuple):
@@ -110,9 +109,9 @@ def along_lanes(warps: int) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def open_mailbox(READERS: gl.constexpr) -> Mailbox:
+def open_mailbox(READERS: gl.constexpr, WORDS: gl.constexpr) -> Mailbox:
     layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    words = gl.allocate_shared_memory(gl.int32, [MESSAGES * MESSAGE_WORDS, 1], layout)
+    words = gl.allocate_shared_memory(gl.int32, [MESSAGES * WORDS, 1], layout)
     return Mailbox(open_ring(MESSAGES, READERS), words, open_barrier(1))
 
 
@@ -127,7 +126,7 @@ def send(mailbox: Mailbox, turn: gl.tensor, message: gl.tuple) -> gl.tensor:
     slot = await_empty(mailbox.ring, turn)
     for index in gl.static_range(len(message)):
         word = gl.full([1], message[index].to(gl.int32), gl.int32, along_lanes(gl.num_warps()))
-        mailbox.words.index(slot * MESSAGE_WORDS + index).store(word)
+        mailbox.words.index(slot * len(message) + index).store(word)
     barrier()
     mbarrier.arrive(mailbox.ring.filled.index(slot))
     return next_turn(mailbox.ring, turn)
@@ -137,8 +136,9 @@ def send(mailbox: Mailbox, turn: gl.tensor, message: gl.tuple) -> gl.tensor:
 def receive(mailbox: Mailbox, turn: gl.tensor) -> tuple[gl.tuple, gl.tensor]:
     slot = await_filled(mailbox.ring, turn)
     message = gl.tuple([])
-    for index in gl.static_range(MESSAGE_WORDS):
-        word = mailbox.words.index(slot * MESSAGE_WORDS + index).load(along_lanes(gl.num_warps()))
+    WORDS: gl.constexpr = mailbox.words.shape[0] // MESSAGES
+    for index in gl.static_range(WORDS):
+        word = mailbox.words.index(slot * WORDS + index).load(along_lanes(gl.num_warps()))
         message += (uniform(gl.max(word, 0)),)
     release(mailbox.ring, slot)
     return message, next_turn(mailbox.ring, turn)

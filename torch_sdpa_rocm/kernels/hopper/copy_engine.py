@@ -10,7 +10,8 @@ from triton.experimental.gluon.language._core import _unwrap_if_constexpr, built
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ..arguments import Rows
-from ..common.tiles import Matrix
+from ..common.tiles import Matrix, tile_width
+from .products import memory_layout
 
 _start_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 _start_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
@@ -74,7 +75,7 @@ def describe(tensor: Rows, ROWS: gl.constexpr, WIDTH: gl.constexpr) -> Described
         tensor.data,
         [STEPS, STEPS, ROWS, WIDTH],
         [(1 << COARSE) // BYTES, (1 << FINE) // BYTES, tensor.row_stride, 1],
-        [1, 1, ROWS, WIDTH],
+        [1, 1, ROWS, max(tile_width(WIDTH), 64)],
         swizzled(DTYPE, 4),
     )
     return Described(tensor, descriptor)
@@ -117,3 +118,11 @@ def await_writes() -> None:
     """`store_wait` says only that shared memory has been read."""
     WAIT: gl.constexpr = "cp.async.bulk.wait_group 0; fence.proxy.async.global; mov.b32 $0, 0;"
     gl.inline_asm_elementwise(WAIT, "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def clear_rows_before(tile: gl.shared_memory_descriptor, end: gl.tensor) -> None:
+    """A copy can stop at a matrix's end, or start at its beginning, but not both."""
+    layout: gl.constexpr = memory_layout(tile.shape[1], gl.num_warps())
+    rows = gl.arange(0, tile.shape[0], gl.SliceLayout(1, layout))[:, None]
+    tile.store(gl.where(rows < end, 0.0, tile.load(layout)).to(tile.dtype))

@@ -26,6 +26,7 @@ from ..common.one_pass import Extras, preprocess_tile, store_redo_flag
 from ..common.ordering import rank_sequence
 from ..common.schedule import WorkTile, query_rows, tiles_per_head, work_tile_at
 from ..common.seqlens import Sequence
+from ..common.tiles import within
 from .dependent_launch import await_earlier_kernel, let_next_kernel_start
 
 ROUNDED_ROWS = tl.constexpr(64)  # in a tile: both kernels that round must count them alike
@@ -58,7 +59,7 @@ def first_tile_stores(sequence: Sequence, C: tl.constexpr) -> tl.tensor:
     is_kept = (sequence.key_start == 0) & (sequence.key_length > 0)
     is_in_band = (sequence.band_high >= 0) & (sequence.query_length + sequence.band_low <= 1)
     # In a packed batch, a sequence's other work tiles follow the first too closely.
-    return is_kept & is_in_band & (not C.packed)
+    return is_kept & is_in_band & (not C.packed) & (not C.has_bias)
 
 
 @triton.jit
@@ -71,17 +72,23 @@ def round_rows(
     rows: tl.tensor,
     places: tl.tensor,
     scoring: Scoring,
+    C: tl.constexpr,
 ) -> None:
     """Writes part of a tile of dQ, with zeros in its padded rows, as many `rows` at a time."""
     WIDTH: tl.constexpr = places.shape[0]
     sums = query_rows(dq_accum, work, work.head, work.first, work.sequence.query_length)
     grads = query_rows(grad_query, work, work.head, work.first, work.queries)
     sources = rows[:, None] * WIDTH + places[None, :]
-    targets = rows[:, None] * grads.row_stride + column_summed_at(places)[None, :]
+    columns = column_summed_at(places)[None, :]
+    targets = rows[:, None] * grads.row_stride + columns
     for first in range(begin, tl.minimum(end, grads.rows), rows.shape[0]):
         is_live, is_row = rows[:, None] < sums.rows - first, rows[:, None] < grads.rows - first
         total = tl.load(sums.data + first * WIDTH + sources, is_live, 0.0, cache_modifier=".cg")
-        tl.store(grads.data + first * grads.row_stride + targets, total * scoring.scale, is_row)
+        tl.store(
+            grads.data + first * grads.row_stride + targets,
+            total * scoring.scale,
+            within(is_row, columns, C.head_dim),
+        )
 
 
 @triton.jit
@@ -142,7 +149,7 @@ def bwd_preprocess(
     work = work_tile_at(tl.num_programs(0) - 1 - tl.program_id(0), batch, unranked, False, C)
     tl.store(tiles_done(progress, work.batch, work.head, shape) + tl.arange(0, 2), 0)
     saved = Saved(output, residual, logsumexp, grad_output, grad_logsumexp)
-    clears = not first_tile_stores(work.sequence, C)
+    clears = ~first_tile_stores(work.sequence, C) | (bias.data.to(tl.int64) != 0)
     extras = Extras(query, bias, dropout, sinks, lse_delta)
     flag = preprocess_tile(saved, extras, shifts, deltas, dq_accum, clears, work, shape, C)
     store_redo_flag(flag, redo_flags, batch, C)
@@ -162,11 +169,11 @@ def bwd_postprocess(
     The kernel before has dealt the tiles out to its workgroups, and each has done its first few.
     """
     tl.static_assert(C.tile_rows == ROUNDED_ROWS)
-    rows, places = tl.arange(0, 4096 // C.head_dim), tl.arange(0, C.head_dim)
+    rows, places = tl.arange(0, 4096 // C.head_width), tl.arange(0, C.head_width)
     await_earlier_kernel()
     owner = tl.program_id(0) % progress.workgroups
     first = tl.load(progress.rows + owner) + (tl.program_id(0) - owner)
     for index in range(first, tiles_of_rows(batch.shape, batch.grid, C), tl.num_programs(0)):
         work = row_tile_at(index, batch, C)
         if work.first < work.sequence.query_length:
-            round_rows(dq_accum, grad_query, work, 0, C.tile_rows, rows, places, scoring)
+            round_rows(dq_accum, grad_query, work, 0, C.tile_rows, rows, places, scoring, C)

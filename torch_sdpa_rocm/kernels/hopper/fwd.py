@@ -3,7 +3,19 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..arguments import Batch, Queue, Residual, Rows, Scoring, Sinks, symbol_of
+from ..arguments import (
+    Alibi,
+    Batch,
+    BiasCells,
+    Dropout,
+    Queue,
+    Residual,
+    Rows,
+    Scoring,
+    Sinks,
+    symbol_of,
+)
+from ..common.gluon_scores import Modifiers
 from ..common.mask import row_is_live
 from ..common.schedule import logsumexps_of_tile, query_rows, tiles_per_head
 from ..common.sinks import sink_of_head
@@ -22,11 +34,11 @@ from .scheduler import (
 
 
 @gluon.jit
-def _clear_padding(batch: Batch, results: Results, C: gl.constexpr) -> None:
+def _clear_padding(batch: Batch, cells: BiasCells, results: Results, C: gl.constexpr) -> None:
     await_earlier_kernel()
     tiles = tiles_per_head(batch.shape, False, C)
     for index in range(gl.program_id(0), batch.grid.pairs * tiles, gl.num_programs(0)):
-        queued = queued_tile_at(index, batch, False, C)
+        queued = queued_tile_at(index, batch, cells, False, C)
         if is_empty(queued):
             work = queued.work
             clear_tile(query_rows(results.output, work, work.head, work.first, work.queries), C)
@@ -53,19 +65,23 @@ def fwd_hopper(
     batch: Batch,
     scoring: Scoring,
     queue: Queue,
+    bias_cells: BiasCells,
+    dropout: Dropout,
+    alibi: Alibi,
     sinks: Sinks,
     C: gl.constexpr,
 ) -> None:
     ORDER: gl.constexpr = _in_order
     buffers = open_buffers(query.data.dtype.element_ty, C)
     results, shape = Results(output, logsumexp, residual, sinks), batch.shape
+    of = Modifiers(scoring, bias_cells, alibi, dropout)
     if C.tile_rows == GROUP_ROWS:
         gl.warp_specialize(
             [
-                (compute_rows, (buffers, results, scoring, shape, 0, C)),
+                (compute_rows, (buffers, results, of, batch, 0, C)),
                 (load_tiles, (buffers, query, key, value, shape, C)),
-                (schedule_tiles, (buffers.work_tiles, batch, queue, ORDER, False, C)),
-                (_clear_padding, (batch, results, C)),
+                (schedule_tiles, (buffers.work_tiles, batch, bias_cells, queue, ORDER, False, C)),
+                (_clear_padding, (batch, bias_cells, results, C)),
             ],
             [1, 1, 1],
             [HELPER_REGISTERS, HELPER_REGISTERS, HELPER_REGISTERS],
@@ -73,11 +89,11 @@ def fwd_hopper(
     else:
         gl.warp_specialize(
             [
-                (compute_rows, (buffers, results, scoring, shape, 0, C)),
-                (compute_rows, (buffers, results, scoring, shape, 1, C)),
+                (compute_rows, (buffers, results, of, batch, 0, C)),
+                (compute_rows, (buffers, results, of, batch, 1, C)),
                 (load_tiles, (buffers, query, key, value, shape, C)),
-                (schedule_tiles, (buffers.work_tiles, batch, queue, ORDER, False, C)),
-                (_clear_padding, (batch, results, C)),
+                (schedule_tiles, (buffers.work_tiles, batch, bias_cells, queue, ORDER, False, C)),
+                (_clear_padding, (batch, bias_cells, results, C)),
             ],
             [4, 1, 1, 1],
             [GROUP_REGISTERS, HELPER_REGISTERS, HELPER_REGISTERS, HELPER_REGISTERS],

@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..arguments import Rows, Shape
+from ..common.bias_cells import next_shown
 from ..common.schedule import key_rows, query_rows
 from .channel import (
     Mailbox,
@@ -19,7 +20,7 @@ from .channel import (
     open_ring,
 )
 from .copy_engine import Described, allocate_tiles, describe, start_load
-from .scheduler import QueuedTile, exists, receive_tile, request_tile
+from .scheduler import QueuedTile, exists, message_words, receive_tile, request_tile
 
 GROUP_ROWS = gl.constexpr(64)
 # The next work tile is asked for when this many tiles of keys are left to load.
@@ -42,10 +43,14 @@ class Buffers(NamedTuple):
 def open_buffers(DTYPE: gl.constexpr, C: gl.constexpr) -> Buffers:
     GROUPS: gl.constexpr = C.tile_rows // GROUP_ROWS
     return Buffers(
-        open_mailbox(GROUPS + 1),
-        Feed(open_ring(1, GROUPS), allocate_tiles(GROUPS, GROUP_ROWS, C.head_dim, DTYPE)),
-        Feed(open_ring(C.stages, GROUPS), allocate_tiles(C.stages, C.tile_keys, C.head_dim, DTYPE)),
-        Feed(open_ring(C.stages, GROUPS), allocate_tiles(C.stages, C.tile_keys, C.head_dim, DTYPE)),
+        open_mailbox(GROUPS + 1, message_words(C)),
+        Feed(open_ring(1, GROUPS), allocate_tiles(GROUPS, GROUP_ROWS, C.head_width, DTYPE)),
+        Feed(
+            open_ring(C.stages, GROUPS), allocate_tiles(C.stages, C.tile_keys, C.head_width, DTYPE)
+        ),
+        Feed(
+            open_ring(C.stages, GROUPS), allocate_tiles(C.stages, C.tile_keys, C.head_width, DTYPE)
+        ),
     )
 
 
@@ -95,17 +100,19 @@ def load_tiles(
     queries = describe(query, GROUP_ROWS, C.head_dim)
     keys, values = describe(key, C.tile_keys, C.head_dim), describe(value, C.tile_keys, C.head_dim)
     query_turn, turn = shape.heads * 0, shape.heads * 0
-    queued, queue_turn = receive_tile(buffers.work_tiles, turn)
+    queued, queue_turn = receive_tile(buffers.work_tiles, turn, C)
     while exists(queued):
         span, head = queued.span, queued.work.head // shape.heads_per_key_head
-        notice = gl.maximum(gl.cdiv(span.end - span.begin, C.tile_keys) - NOTICE, 0)
+        notice, first_key = gl.maximum(queued.steps - NOTICE, 0), span.begin
         query_turn = _load_queries(queries, buffers.query, query_turn, queued, C)
-        _load_keys(keys, buffers.key, turn, queued, head, span.begin)
-        for first_key in range(span.begin, span.end, C.tile_keys):
-            request_tile(buffers.work_tiles, first_key == span.begin + notice * C.tile_keys)
+        _load_keys(keys, buffers.key, turn, queued, head, first_key)
+        for step in range(queued.steps):
+            request_tile(buffers.work_tiles, step == notice)
             later_turn = next_turn(buffers.key.ring, turn)
-            if first_key + C.tile_keys < span.end:
-                _load_keys(keys, buffers.key, later_turn, queued, head, first_key + C.tile_keys)
+            later_key = next_shown(queued.granules, first_key + C.tile_keys, span.end, C)
+            if later_key < span.end:
+                _load_keys(keys, buffers.key, later_turn, queued, head, later_key)
             _load_keys(values, buffers.value, turn, queued, head, first_key)
+            first_key = later_key
             turn = later_turn
-        queued, queue_turn = receive_tile(buffers.work_tiles, queue_turn)
+        queued, queue_turn = receive_tile(buffers.work_tiles, queue_turn, C)

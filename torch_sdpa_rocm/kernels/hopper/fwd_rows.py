@@ -17,7 +17,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.language import condition
 from triton.language import range as loop
 
-from ..arguments import Residual, Rows, Scoring, Shape, Sinks
+from ..arguments import Batch, Residual, Rows, Shape, Sinks
+from ..common.alibi import add_alibi
+from ..common.bias_cells import is_changed, next_shown, read_cells
+from ..common.dropout import are_kept
+from ..common.gluon_scores import Modifiers, capped, of_head, softmax_scale, with_bias, without_bias
 from ..common.gluon_softmax import masked, scale_rows, sums_by_lane
 from ..common.mask import row_is_live
 from ..common.residual import is_given, residual_of, residual_rows
@@ -30,21 +34,23 @@ from ..common.softmax import (
     finish_softmax,
     largest_weight,
 )
-from ..common.tiles import Matrix
+from ..common.tiles import Matrix, within
 from .channel import await_filled, next_turn, release
-from .copy_engine import tile_in
+from .copy_engine import barrier, clear_rows_before, tile_in
 from .fwd_loader import GROUP_ROWS, Buffers
 from .products import (
+    LANE_BITS,
+    in_pieces,
     left_operand_layout,
     memory_layout,
     packed,
     product_layout,
     residual_layout,
-    start_product,
+    start_row_products,
     unpacked,
     zeros,
 )
-from .scheduler import exists, no_tile, receive_tile
+from .scheduler import QueuedTile, exists, no_tile, receive_tile
 
 
 class Results(NamedTuple):
@@ -65,9 +71,10 @@ def _finish_rows(
     top: gl.tensor,
     work: WorkTile,
     results: Results,
-    scoring: Scoring,
+    of: Modifiers,
     shape: Shape,
     GROUP: gl.constexpr,
+    C: gl.constexpr,
 ) -> gl.tensor:
     """Stores the logsumexps, and gives the factors that normalise the rows: 0 for no result."""
     BY_ROW: gl.constexpr = state.row_max.type.layout
@@ -76,10 +83,13 @@ def _finish_rows(
     row_sum = gl.convert_layout(gl.sum(state.row_sum, 1), BY_ROW, assert_trivial=True)
     of_ones = Softmax(state.row_max, row_sum, gl.full_like(row_sum, 1.0)[:, None])
     live = row_is_live(rows, work.sequence.query_length)
-    largest = largest_weight(top, state.row_max, scoring.scale)
+    scale = softmax_scale(of.scoring, C)
+    largest = largest_weight(top, state.row_max, scale, C.adds_bias)
     surplus = largest.to(results.output.data.dtype.element_ty).to(gl.float32) - largest
     sink = sink_of_head(results.sinks, work.head)
-    factors, logsumexps = finish_softmax(of_ones, scoring.scale, live, surplus, sink)
+    factors, logsumexps = finish_softmax(of_ones, scale, live, surplus, sink)
+    if C.dropout:
+        factors *= of.dropout.rescale
     addresses = logsumexps_of_tile(results.logsumexp, work, shape) + offsets
     gl.store(addresses, logsumexps, rows < work.queries)
     return gl.convert_layout(factors.reshape([GROUP_ROWS]), BY_ROW, assert_trivial=True)
@@ -87,14 +97,18 @@ def _finish_rows(
 
 @gluon.jit
 def _store_residual(steps: gl.tensor, kept: Matrix, C: gl.constexpr) -> None:
-    layout: gl.constexpr = residual_layout(C.value_dim)
+    layout: gl.constexpr = residual_layout(C.value_width)
     if C.interleaves_residual:
         runs = steps.reshape([GROUP_ROWS, C.value_dim // 64, 8, 4, 2]).permute([0, 1, 3, 2, 4])
         steps = runs.reshape([GROUP_ROWS, C.value_dim])
     tile = gl.convert_layout(steps, layout, assert_trivial=C.interleaves_residual)
     rows = gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, layout))[:, None]
-    columns = gl.arange(0, C.value_dim, gl.SliceLayout(0, layout))[None, :]
-    gl.store(kept.data + (rows * C.value_dim + columns), tile, rows < kept.rows)
+    columns = gl.arange(0, C.value_width, gl.SliceLayout(0, layout))[None, :]
+    gl.store(
+        kept.data + (rows * C.value_dim + columns),
+        tile,
+        within(rows < kept.rows, columns, C.value_dim),
+    )
 
 
 @gluon.jit
@@ -120,49 +134,117 @@ def _store(
     rows = gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, layout))[:, None]
     columns = gl.arange(0, total.shape[1], gl.SliceLayout(0, layout))[None, :]
     matrix = query_rows(output, work, work.head, first, work.queries)
-    gl.store(matrix.data + (rows * matrix.row_stride + columns), tile, rows < matrix.rows)
+    gl.store(
+        matrix.data + (rows * matrix.row_stride + columns),
+        tile,
+        within(rows < matrix.rows, columns, C.value_dim),
+    )
+
+
+@gluon.jit
+def _clear_values_before(
+    buffers: Buffers, turn: gl.tensor, end: gl.tensor, C: gl.constexpr
+) -> None:
+    """An aligned tile may begin in the padding. Both groups clear it alike."""
+    tile = tile_in(buffers.value.tiles, await_filled(buffers.value.ring, turn))
+    MOST: gl.constexpr = C.key_alignment
+    for first in gl.static_range(0, MOST, 16):
+        clear_rows_before(tile.slice(first, 16), end - first)
+    fence_async_shared()
+    barrier()
+
+
+@gluon.jit
+def _modified(
+    scores: gl.tensor,
+    bias: gl.tuple,
+    of: Modifiers,
+    queued: QueuedTile,
+    own_rows: gl.tensor,
+    first_key: gl.tensor,
+    C: gl.constexpr,
+) -> gl.tensor:
+    """A floating bias has been read ahead. A mask's few edge tiles do not repay that."""
+    work, rows = queued.work, queued.work.first + own_rows
+    columns = gl.arange(0, C.tile_keys, gl.SliceLayout(0, scores.type.layout))
+    scores = capped(scores, of.scoring, C)
+    if not C.has_bias:
+        scores = without_bias(scores, of.scoring, C)
+    elif exists(queued) & is_changed(queued.granules, first_key):
+        cells = (
+            bias
+            if C.adds_bias
+            else read_cells(of.cells, work, work.head, own_rows, first_key, columns, C)
+        )
+        scores = with_bias(scores, cells, first_key, of.scoring, LANE_BITS, C)
+    else:
+        scores = without_bias(scores, of.scoring, C)
+    scores = add_alibi(scores, of.alibi, rows, first_key, columns, C, False, LANE_BITS)
+    return masked(scores, work.sequence, queued.span, rows, first_key)
 
 
 @gluon.jit
 def compute_rows(
     buffers: Buffers,
     results: Results,
-    scoring: Scoring,
-    shape: Shape,
+    given: Modifiers,
+    batch: Batch,
     GROUP: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
     """The first step's second product and the last step's first one read stale memory, unused."""
     GROUPS: gl.constexpr = C.tile_rows // GROUP_ROWS
     DTYPE: gl.constexpr = buffers.key.tiles.dtype
-    HOLDS_QUERIES: gl.constexpr = C.head_dim < 256
+    HOLDS_QUERIES: gl.constexpr = C.head_width < 256
     of_scores: gl.constexpr = product_layout(4, 1, C.tile_keys)
-    of_total: gl.constexpr = product_layout(4, 1, C.head_dim)
+    of_total: gl.constexpr = product_layout(4, 1, C.head_width)
     own_rows = GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, of_scores))
     row_max = gl.full_like(own_rows, 0.0, dtype=gl.float32)
     top = row_max  # That one lags.
     row_sum = sums_by_lane(zeros(GROUP_ROWS, C.tile_keys, of_scores), 4, 2)
     words = packed(zeros(GROUP_ROWS, C.tile_keys, of_scores), DTYPE)
-    total = zeros(GROUP_ROWS, C.head_dim, of_total)
+    total = zeros(GROUP_ROWS, C.head_width, of_total)
+    columns = gl.arange(0, C.tile_keys, gl.SliceLayout(0, of_scores))
+    shape, scale = batch.shape, softmax_scale(given.scoring, C)
     zero = shape.heads * 0
+    padded_values = zero  # of the last step's tile
     query_turn, turn, earlier_turn, total_is_new = zero, zero, zero - 1, zero == 0
 
-    earlier = no_tile(zero)
-    queued, queue_turn = receive_tile(buffers.work_tiles, zero)
+    earlier = no_tile(zero, C)
+    queued, queue_turn = receive_tile(buffers.work_tiles, zero, C)
     while condition(exists(queued) | exists(earlier), disable_licm=True):
+        of = of_head(given, batch, queued.work, gl.maximum(queued.work.head, 0), C)
         query_slot = await_filled(buffers.query.ring, query_turn, exists(queued))
         query_turn = next_turn(buffers.query.ring, query_turn)
-        queries = tile_in(buffers.query.tiles, GROUP)
+        queries = in_pieces(tile_in(buffers.query.tiles, GROUP), C.head_dim)
         if HOLDS_QUERIES:
-            queries = queries.load(left_operand_layout(of_scores))
+            queries = [piece.load(left_operand_layout(of_scores)) for piece in queries]
             fence_async_shared()
             release(buffers.query.ring, query_slot, exists(queued))
 
-        end = gl.maximum(queued.span.end, queued.span.begin + 1)
-        for first_key in loop(queued.span.begin, end, C.tile_keys, disable_licm=True):
+        shown_key = queued.span.begin
+        end = shown_key + queued.steps * C.tile_keys if C.has_bias else queued.span.end
+        end = gl.maximum(end, queued.span.begin + 1)
+        for counted_key in loop(queued.span.begin, end, C.tile_keys, disable_licm=True):
+            first_key, bias = shown_key if C.has_bias else counted_key, (zero,)
+            shown_key = next_shown(queued.granules, first_key + C.tile_keys, queued.span.end, C)
+            if C.key_alignment > 1:
+                if padded_values > 0:
+                    _clear_values_before(buffers, earlier_turn, padded_values, C)
+                padded_values = gl.where(
+                    exists(queued), queued.work.sequence.key_start - first_key, 0
+                )
+            if C.adds_bias:
+                is_read = exists(queued) & is_changed(queued.granules, first_key)
+                work = queued.work
+                bias = read_cells(
+                    of.cells, work, work.head, own_rows, first_key, columns, C, is_read
+                )
             key_slot = await_filled(buffers.key.ring, turn, exists(queued))
-            key_tile = tile_in(buffers.key.tiles, key_slot).permute([1, 0])
-            scores = start_product(queries, key_tile, of_scores)
+            keys = in_pieces(tile_in(buffers.key.tiles, key_slot), C.head_dim)
+            scores = start_row_products(
+                queries, keys, zeros(GROUP_ROWS, C.tile_keys, of_scores), False
+            )
             value_slot = await_filled(buffers.value.ring, earlier_turn, earlier_turn >= 0)
             value_tile = tile_in(buffers.value.tiles, gl.maximum(value_slot, 0))
             used = unpacked(words, DTYPE, left_operand_layout(of_total))
@@ -170,15 +252,17 @@ def compute_rows(
 
             scores = warpgroup_mma_wait(1, deps=[scores])
             release(buffers.key.ring, key_slot, exists(queued))
-            rows = queued.work.first + own_rows
-            scores = masked(scores, queued.work.sequence, queued.span, rows, first_key)
+            scores = _modified(scores, bias, of, queued, own_rows, first_key, C)
             is_first = first_key == queued.span.begin
             tile_max = gl.max(scores, 1)
             rescale = conditional_rescale(
-                gl.where(is_first, float("-inf"), row_max), tile_max, scoring.scale
+                gl.where(is_first, float("-inf"), row_max), tile_max, scale, C.adds_bias
             )
             weights = exp_scores(rescale, scores, True)
             sums = sums_by_lane(weights, 4, 2)
+            if C.dropout:
+                kept = are_kept(of.dropout, queued.work.first + own_rows, first_key, columns, False)
+                weights = gl.where(kept, weights, 0.0)
             if GROUPS > 1:
                 # Both are over at once, but keep the compilers from moving the next wait up. A lone
                 # group gains nothing by it: other workgroups fill its gaps.
@@ -191,8 +275,8 @@ def compute_rows(
             factors, ends_a_tile = rescale.alpha, is_first & exists(earlier)
             if ends_a_tile:
                 state = Softmax(row_max, row_sum, total)
-                factors = _finish_rows(state, top, earlier.work, results, scoring, shape, GROUP)
-            total = scale_rows(total, _by_row(factors, total), C.head_dim // 2)
+                factors = _finish_rows(state, top, earlier.work, results, given, shape, GROUP, C)
+            total = scale_rows(total, _by_row(factors, total), C.head_width // 2)
             if ends_a_tile:
                 _store(total, factors != 0.0, earlier.work, results, shape, GROUP, C)
             row_sum = gl.where(
@@ -206,4 +290,4 @@ def compute_rows(
             release(buffers.query.ring, query_slot, exists(queued))
         earlier = queued
         if exists(queued):
-            queued, queue_turn = receive_tile(buffers.work_tiles, queue_turn)
+            queued, queue_turn = receive_tile(buffers.work_tiles, queue_turn, C)

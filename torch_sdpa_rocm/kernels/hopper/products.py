@@ -6,6 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
+LANE_BITS = gl.constexpr(6)  # of a result's column, that its lane decides
+
 
 @gluon.constexpr_function
 def product_layout(warps_down: int, warps_across: int, columns: int) -> Any:
@@ -68,3 +70,23 @@ def start_product(
 ) -> gl.base_value:
     unused = zeros(left.shape[0], right.shape[1], LAYOUT)
     return warpgroup_mma(left, right, unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def in_pieces(tile: gl.shared_memory_descriptor, DEPTH: gl.constexpr) -> gl.tuple:
+    """Leaves out the spare columns of a tile, where one more product can take the rest."""
+    if DEPTH > 64 and DEPTH <= 96:
+        return tile.slice(0, 64, 1), tile.slice(64, 16 if DEPTH <= 80 else 32, 1)
+    else:
+        return (tile,)
+
+
+@gluon.jit
+def start_row_products(
+    lefts: gl.tuple, rights: gl.tuple, total: gl.tensor, ADDS: gl.constexpr
+) -> gl.base_value:
+    """Of each left row with each right one. Each piece counts as a product in a wait."""
+    for index in gl.static_range(len(lefts)):
+        right = rights[index].permute([1, 0])
+        total = warpgroup_mma(lefts[index], right, total, use_acc=ADDS or index > 0, is_async=True)
+    return total

@@ -6,12 +6,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ..arguments import Batch, Queue
+from ..arguments import Batch, BiasCells, Queue
+from ..common.bias_cells import Granules, granules_of, shown_part
 from ..common.bounds import KeySpan, key_span, row_span
 from ..common.schedule import WorkTile, tiles_per_head, work_tile_at
 from ..common.seqlens import Sequence
-from ..common.tiles import Matrix
-from .channel import MESSAGE_WORDS, Mailbox, receive, send, uniform
+from ..common.tiles import Matrix, within
+from ..constants import Constants
+from .channel import Mailbox, receive, send, uniform
 from .dependent_launch import await_earlier_kernel
 from .products import memory_layout
 
@@ -24,18 +26,25 @@ class QueuedTile(NamedTuple):
 
     work: WorkTile
     span: KeySpan
+    granules: Granules
+    steps: gl.tensor  # for each head
 
 
 @gluon.jit
 def queued_tile_at(
-    index: gl.tensor, batch: Batch, OF_KEYS: gl.constexpr, C: gl.constexpr
+    index: gl.tensor, batch: Batch, cells: BiasCells, OF_KEYS: gl.constexpr, C: gl.constexpr
 ) -> QueuedTile:
     work = work_tile_at(index, batch, batch.grid, OF_KEYS, C)
     if OF_KEYS:
-        span = row_span(work.sequence, work.first, C)
+        span, heads = row_span(work.sequence, work.first, C), batch.shape.heads_per_key_head
     else:
-        span = key_span(work.sequence, work.first, C.tile_rows, C.tile_keys, 1)
-    return QueuedTile(work, span)
+        span, heads = (
+            key_span(work.sequence, work.first, C.tile_rows, C.tile_keys, C.key_alignment),
+            1,
+        )
+    granules = granules_of(cells, work, work.head * heads, heads, C)
+    span, steps = shown_part(span, granules, C)
+    return QueuedTile(work, span, granules, steps)
 
 
 @gluon.jit
@@ -44,33 +53,59 @@ def is_empty(queued: QueuedTile) -> gl.tensor:
     return queued.span.begin == queued.span.end
 
 
+@gluon.constexpr_function
+def message_words(C: Constants) -> int:
+    return 21 if C.has_bias else 16
+
+
 @gluon.jit
-def _to_message(queued: QueuedTile, OF_KEYS: gl.constexpr) -> gl.tuple:
+def _to_message(queued: QueuedTile, C: gl.constexpr) -> gl.tuple:
     work = queued.work
-    extent = work.keys if OF_KEYS else work.queries
-    own = work.batch, work.head, work.first, work.query_origin, work.key_origin, extent
-    return own + work.sequence + queued.span
+    extent = work.keys if C.is_over_keys else work.queries
+    own = work.number, work.head, work.first, work.query_origin, work.key_origin, extent
+    message = own + work.sequence + queued.span
+    if C.has_bias:
+        shown, changed, shift = queued.granules
+        message += (shown, shown >> 32, changed, changed >> 32, queued.steps << 5 | shift)
+    return message
 
 
 @gluon.jit
-def _from_message(words: gl.tuple) -> QueuedTile:
+def _joined(low: gl.tensor, high: gl.tensor) -> gl.tensor:
+    return high.to(gl.uint32).to(gl.uint64) << 32 | low.to(gl.uint32).to(gl.uint64)
+
+
+@gluon.jit
+def _from_message(words: gl.tuple, C: gl.constexpr) -> QueuedTile:
     sequence = Sequence(words[6], words[7], words[8], words[9], words[10])
-    batch = words[0].to(gl.int64)
+    number = words[0].to(gl.int64)
+    batch = number * 0 if C.packed else number
     work = WorkTile(
-        batch, batch, words[1], words[2], sequence, words[3], words[5], words[4], words[5]
+        batch, number, words[1], words[2], sequence, words[3], words[5], words[4], words[5]
     )
-    return QueuedTile(work, KeySpan(words[11], words[12], words[13], words[14], words[15]))
+    span = KeySpan(words[11], words[12], words[13], words[14], words[15])
+    if C.has_bias:
+        granules = Granules(
+            _joined(words[16], words[17]), _joined(words[18], words[19]), words[20] & 31
+        )
+        return QueuedTile(work, span, granules, words[20] >> 5)
+    else:
+        zero = words[0] * 0
+        steps = gl.cdiv(span.end - span.begin, C.tile_keys)
+        return QueuedTile(work, span, Granules(zero, zero, zero), steps)
 
 
 @gluon.jit
-def receive_tile(mailbox: Mailbox, turn: gl.tensor) -> tuple[QueuedTile, gl.tensor]:
+def receive_tile(
+    mailbox: Mailbox, turn: gl.tensor, C: gl.constexpr
+) -> tuple[QueuedTile, gl.tensor]:
     words, turn = receive(mailbox, turn)
-    return _from_message(words), turn
+    return _from_message(words, C), turn
 
 
 @gluon.jit
-def no_tile(zero: gl.tensor) -> QueuedTile:
-    return _from_message((zero - 1,) * MESSAGE_WORDS)
+def no_tile(zero: gl.tensor, C: gl.constexpr) -> QueuedTile:
+    return _from_message((zero - 1,) * message_words(C), C)
 
 
 @gluon.jit
@@ -87,13 +122,15 @@ def request_tile(mailbox: Mailbox, pred: gl.tensor) -> None:
 
 @gluon.jit
 def clear_tile(matrix: Matrix, C: gl.constexpr) -> None:
-    layout: gl.constexpr = memory_layout(C.head_dim, 1)
-    AT_ONCE: gl.constexpr = 1024 // C.head_dim
+    layout: gl.constexpr = memory_layout(C.head_width, 1)
+    AT_ONCE: gl.constexpr = 1024 // C.head_width
     rows = gl.arange(0, AT_ONCE, gl.SliceLayout(1, layout))[:, None]
-    columns = gl.arange(0, C.head_dim, gl.SliceLayout(0, layout))[None, :]
+    columns = gl.arange(0, C.head_width, gl.SliceLayout(0, layout))[None, :]
     for first in range(0, gl.minimum(C.tile_rows, matrix.rows), AT_ONCE):
         offsets = (first + rows) * matrix.row_stride + columns
-        gl.store(matrix.data + offsets, 0.0, first + rows < matrix.rows)
+        gl.store(
+            matrix.data + offsets, 0.0, within(first + rows < matrix.rows, columns, C.head_dim)
+        )
 
 
 @gluon.jit
@@ -105,6 +142,7 @@ def _take(queue: Queue) -> gl.tensor:
 def schedule_tiles(
     mailbox: Mailbox,
     batch: Batch,
+    cells: BiasCells,
     queue: Queue,
     ORDER: gl.constexpr,
     OF_KEYS: gl.constexpr,
@@ -116,10 +154,10 @@ def schedule_tiles(
     index = _take(queue) if OF_KEYS else gl.program_id(0)
     turn = index * 0
     while index < batch.grid.pairs * tiles_per_head(batch.shape, OF_KEYS, C):
-        queued = queued_tile_at(ORDER(index, batch, C), batch, OF_KEYS, C)
+        queued = queued_tile_at(ORDER(index, batch, C), batch, cells, OF_KEYS, C)
         if not is_empty(queued):
             phase = turn & 1
-            turn = send(mailbox, turn, _to_message(queued, OF_KEYS))
+            turn = send(mailbox, turn, _to_message(queued, C))
             mbarrier.wait(mailbox.wanted, phase)
         index = _take(queue) + (0 if OF_KEYS else gl.num_programs(0))
-    send(mailbox, turn, _to_message(no_tile(turn * 0), OF_KEYS))
+    send(mailbox, turn, _to_message(no_tile(turn * 0, C), C))

@@ -7,6 +7,7 @@ from ..arguments import Batch, Sinks, symbol_of
 from ..common.gradients import lse_delta_of_head
 from ..common.sinks import sink_of_head
 from ..common.softmax import LOG2_E
+from ..common.tiles import zero_tile
 
 
 @triton.jit(repr=symbol_of)
@@ -21,7 +22,7 @@ def bwd_dsinks(
     """A sink has no value, so its gradient in a row is `-P * delta`."""
     shape, head = batch.shape, tl.program_id(0)
     sink = sink_of_head(sinks, head)
-    total = tl.zeros([C.tile_keys, C.tile_rows], tl.float32)
+    total = zero_tile(C.tile_keys, C.tile_rows)
     count = 1 if C.packed else shape.batch
     for first_element in range(0, count, C.tile_keys):
         elements = first_element + tl.arange(0, C.tile_keys)[:, None].to(tl.int64)

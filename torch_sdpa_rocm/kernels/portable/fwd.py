@@ -87,9 +87,10 @@ def attend(
     batch: Batch,
     number: tl.tensor,
     C: tl.constexpr,
+    sink: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A slice of the fp32 output, and the logsumexp of a tile that sees some key."""
-    query, key, value, bias, scoring, dropout, alibi, sinks = operands
+    query, key, value, bias, scoring, dropout, alibi, _ = operands
     sequence, head, first_row = work.sequence, work.head, work.first
     rows = first_row + tl.arange(0, C.tile_rows)
     queries = query_rows(query, work, head, first_row, sequence.query_length)
@@ -119,7 +120,7 @@ def attend(
     if C.fused_exponent:
         largest = largest_weight(state.row_max, state.row_max, tile.scale)
         surplus = largest.to(query.data.dtype.element_ty).to(tl.float32) - largest
-    return finish_softmax(state, tile.scale, tile.live, surplus, sink_of_head(sinks, head))
+    return finish_softmax(state, tile.scale, tile.live, surplus, sink)
 
 
 @triton.jit
@@ -158,9 +159,10 @@ def fwd(
     span = key_span(work.sequence, work.first, C.tile_rows, C.tile_keys, C.key_alignment)
     outputs = query_rows(output, work, work.head, work.first, work.queries)
     logsumexps = logsumexps_of_tile(logsumexp, work, shape)
+    live = row_is_live(work.first + tl.arange(0, C.tile_rows), work.sequence.query_length)
+    # By row, it takes none of the scalar registers that AMD's loops are short of.
+    of_sinks = tl.where(live, sink_of_head(sinks, work.head), float("-inf"))
     if span.begin == span.end:
-        live = row_is_live(work.first + tl.arange(0, C.tile_rows), work.sequence.query_length)
-        of_sinks = tl.where(live, sink_of_head(sinks, work.head), float("-inf"))
         for number in range(slices(C.value_dim)):
             zeros = zero_tile(C.tile_rows, slice_width(C.value_dim))
             store_results(outputs, number, logsumexps, zeros, of_sinks, C)
@@ -169,7 +171,7 @@ def fwd(
     kept = residual_rows(residual, work, work.first, shape, C)
     operands = Operands(query, key, value, bias, scoring, dropout, alibi, sinks)
     for number in range(slices(C.value_dim)):
-        exact, row_logsumexps = attend(work, span, operands, batch, number, C)
+        exact, row_logsumexps = attend(work, span, operands, batch, number, C, of_sinks)
         store_results(outputs, number, logsumexps, exact, row_logsumexps, C)
         if C.has_residual:  # noqa: SIM102  (the outer test is at compile time)
             if is_given(residual):

@@ -155,7 +155,7 @@ void run_cpu(const Problem& problem, const Backward& backward, const Gradients& 
       place.add_(part.bias.sum_to_size(place.sizes()));
     }
   });
-  if (sums.sinks.defined()) sums.sinks = sums.sinks.sum({0, 2});
+  if (sums.sinks.defined()) sums.sinks = sums.sinks.sum(2).sum(0);
   copy_wanted(sums, gradients);
 }
 

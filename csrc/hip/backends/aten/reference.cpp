@@ -60,7 +60,7 @@ void run_reference(const Problem& problem, const Backward& backward, const Gradi
   Gradients computed = differentiate_densely(
       problem, whole_block(problem), {backward.grad_output, backward.grad_logsumexp}, gradients);
   if (computed.bias.defined()) computed.bias = computed.bias.sum_to_size(gradients.bias.sizes());
-  if (computed.sinks.defined()) computed.sinks = computed.sinks.sum({0, 2});
+  if (computed.sinks.defined()) computed.sinks = computed.sinks.sum(2).sum(0);
   copy_wanted(computed, gradients);
 }
 
