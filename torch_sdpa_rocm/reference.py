@@ -31,8 +31,9 @@ def _kept(seed: int, p: float, b: int, heads: int, rows: int, keys: range) -> Te
     row_key = _mix(seed + _mix(high + (b + 1) * step))
     down = _mix(row_key + h * step + i // 16) | 1
     across = _mix(_mix(high + row_key) + j // 16) | 1
-    factor = _mix(0x194000 + i % 16 * 16 + j % 16) // 2**16 | 0x8001
-    number = (down * across % 2**32 // 256) * factor % 2**24 * 256
+    place = _mix(0x194000 + i % 16 * 16 + j % 16)
+    factor = (place // 2**16 | 0x8001) * 256
+    number = ((down * across % 2**32 // 256 + 1) * factor + place * 2**24) % 2**32
     return torch.from_numpy(number >= int(p * 2**32))
 
 

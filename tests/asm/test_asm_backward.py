@@ -162,7 +162,7 @@ def test_other_head_sizes(asm):
 @on([(*place[:2], 72) for place in GFX9])
 def test_a_narrower_head_trains_on_them_with_a_residual(asm):
     check_gradients(*asm.inputs(1, 1, 130), is_causal=True)
-    assert asm.emulation.launches[:2] == ["fwd_bf16_d72", "asm_bwd_preprocess_bf16_d72"]
+    assert asm.emulation.launches[:2] == ["fwd_narrow_bf16_d72", "asm_bwd_preprocess_bf16_d72"]
     assert len(backward_launches(asm)) == 1
     assert asm.emulation._stream.launches[-1].matrix_instructions == 0  # Nothing is redone.
 
@@ -194,7 +194,7 @@ def test_a_window_takes_no_nan_from_the_next_head(asm):
 def test_fp16_follows_a_generated_forward(asm):
     check_gradients(*asm.inputs(1, 1, 130, dtype=torch.float16), is_causal=True)
     forward, _, backward, *_ = asm.emulation.launches
-    assert forward == "fwd_pingpong_fp16_d128"
+    assert forward == "fwd_narrow_fp16_d128"
     assert backward.startswith("aiter::fmha_bwd_hd128_fp16")
 
 

@@ -168,7 +168,7 @@ def test_a_bad_file_gives_a_reason_and_the_generated_result(hip, tmp_path, monke
         with use_backend("asm"), pytest.raises(RuntimeError, match=re.escape(str(path))):
             attention(*inputs)
         assert explain(*inputs, is_causal=True).backend == "asm"  # The other files still serve.
-    assert [kernel.name for kernel, _, _ in hip.modules.values()] == ["fwd_pingpong_bf16_d128"]
+    assert [kernel.name for kernel, _, _ in hip.modules.values()] == ["fwd_narrow_bf16_d128"]
 
 
 def test_a_known_file_is_trusted_only_for_what_it_computes(monkeypatch):

@@ -235,7 +235,7 @@ deterministic: AITER's kernels add up dQ in no fixed order, and deterministic al
 
 
 # Triton 3.6 builds no tuned kernel, and says so. The portable forward then keeps the residual.
-@pytest.mark.filterwarnings("error", r"ignore:sdpa_rocm. fwd_pingpong.* found 3\.6")
+@pytest.mark.filterwarnings("error", r"ignore:sdpa_rocm. fwd_.* found 3\.6")
 @pytest.mark.parametrize("chip", ["gfx942", "gfx950"])
 def test_the_wheel_trains(chip):
     with without_estimates(), emulate(chip) as emulation:

@@ -191,7 +191,7 @@ def test_calibrate_keeps_what_it_timed_and_writes_a_report(emulated_card, path, 
     }  # fmt: skip
     assert "not asm: AITER's kernels take bfloat16, got float16" in report["not_timed"]
     assert calibrate.describe(report).count("winner: ") == len(kept) == 16
-    for kernel in ("aiter::fmha_bwd_hd64_bf16_a32_rtne_pssk_recompile", "bwd_one_pass_bf16_d64"):
+    for kernel in ("aiter::fmha_bwd_hd64_bf16_a32_rtne_pssk_recompile", "bwd_narrow_bf16_d64"):
         assert kernel in emulated_card.launches
 
     native.clear_plans()

@@ -191,11 +191,11 @@ def test_why_no_tuned_kernel_runs(hip):
         in_order = why()
     lines = [
         why(),
-        why("gfx950", dim=96),
+        why("gfx950", dim=100),
+        why(dim=192),
         why(dtype=torch.float32),
-        why(softcap=5.0),
-        why(dropout_p=0.1),
-        why(scale=-1.0),
+        why(softcap=500.0),
+        why(scale=-1e35),
         why(keys=100),
         why(queries=1, bias=torch.zeros(4, 1, 300)),
         why(queries=0),
@@ -220,7 +220,7 @@ runs | bwd_hopper adds up dQ in no fixed order, and deterministic algorithms are
 
 
 def test_a_tuned_kernel_that_cannot_be_had_is_not_named(hip, monkeypatch):
-    inputs = random_inputs(queries=200)
+    inputs = random_inputs(queries=600)
     hip.kernel_source = lambda chip, spec: (
         "it broke" if "pingpong" in spec else hollow_kernel(chip, spec)
     )

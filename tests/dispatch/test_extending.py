@@ -44,7 +44,7 @@ def run_in(package, *arguments, **settings):
 def test_a_tuned_kernel_is_one_record_and_its_tiles(package):
     registry = package / "kernels/registry.py"
     serves = (
-        'Tuned(("gfx942",), ((3, 6), (3, 9)), ((32, 32),), ("bf16",), ("softcap",), ("softcap",))'
+        'Tuned(("gfx942",), ((3, 6), (3, 9)), ((24, 24),), ("bf16",), ("softcap",), ("softcap",))'
     )
     record = f'Kind("fwd_capped", "portable.fwd:fwd", "tiles", "fwd_capped", tuned={serves}),'
     registry.write_text(registry.read_text().replace("_RECORDS = [", f"_RECORDS = [{record}"))
@@ -53,15 +53,15 @@ def test_a_tuned_kernel_is_one_record_and_its_tiles(package):
     program = """
 import argparse
 from torch_sdpa_rocm._commands import kernel_batch
-arguments = inputs(32, 32) | {"softcap": 9.0}
+arguments = inputs(24, 24) | {"softcap": 9.0}
 with emulate("gfx942") as chip, record() as runs:
     print(inaccuracy(attention(**arguments), **arguments), runs[0].tier, chip.launches)
 parser = argparse.ArgumentParser()
 kernel_batch.add_kernel_arguments(parser)
-options = parser.parse_args("--head-dim 32 --scoring softcap".split())
+options = parser.parse_args("--head-dim 24 --scoring softcap".split())
 print([spec.name for spec in kernel_batch.specs_for("gfx942", options) if spec.is_tuned])
 """
-    name = "['fwd_capped_bf16_d32_softcap']"
+    name = "['fwd_capped_bf16_d24_softcap']"
     assert run_in(package, "-c", PRELUDE + program) == f"None tuned {name}\n{name}\n"
     options = "selftest", "--emulate", "gfx942", "--only", "fwd_capped"
     assert "1 passed, 0 failed" in run_in(package, "-m", "torch_sdpa_rocm", *options)

@@ -34,7 +34,7 @@ def test_backend_table(hip):
             ("gfx942", 64),
             ("gfx950", 64),
             ("gfx1250", 64),
-            ("gfx942", 257),
+            ("gfx942", 577),
             ("gfx90a", 64),
         ]
         for forced in (None, "asm", "generated", "reference")

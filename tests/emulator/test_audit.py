@@ -144,7 +144,7 @@ def test_the_command_is_clean_on_all_three_targets():
     skip_unless_buildable("gfx1250")
     result = run_command("audit", "--dtype", "bf16", "--head-dim", "128", "--json")
     report = json.loads(result.stdout)
-    assert (result.returncode, report["ok"], len(report["kernels"])) == (0, True, 26)
+    assert (result.returncode, report["ok"], len(report["kernels"])) == (0, True, 29)
     for kernel in report["kernels"]:
         is_forward = kernel["name"].startswith(("fwd", "decode_bf16", "asm_finish"))
         assert bool(kernel["matrix_instructions"] and kernel["cross_lane_steps"]) == is_forward
@@ -185,4 +185,4 @@ def test_the_command_fails_on_a_bundled_kernel_with(tmp_path, fault):
         SDPA_ROCM_BUNDLE_DIR=tmp_path,
     )
     assert result.returncode == 1 and fault in result.stdout
-    assert result.stdout.endswith("Kernels with problems: 1 of 8.\n")
+    assert result.stdout.endswith("Kernels with problems: 1 of 9.\n")

@@ -40,7 +40,7 @@ def test_each_thread_has_its_own_chip_and_launches():
         assert explain(*inputs).backend == "cpu"
         with emulate(arch) as chip:
             results = [attention(*inputs) for _ in range(5)]
-        assert chip.launches == ["fwd_bf16_d64"] * 5
+        assert chip.launches == ["fwd_narrow_bf16_d64"] * 5
         return results
 
     with emulate("gfx942") as idle, ThreadPoolExecutor(4) as pool:

@@ -80,7 +80,7 @@ def test_a_pipelined_build_that_aborts_gives_way_to_one_without(monkeypatch, tmp
     plant(monkeypatch, tmp_path, ABORT_IF_PIPELINED)
     reason = "(?s)fwd_bf16_d64 for gfx950 with pipelined loads.*Aborted.*machine code errors"
     with emulate("gfx950") as chip, pytest.warns(UserWarning, match=reason):
-        check_call(*random_inputs(2, queries=70, keys=300), key_lengths=[300, 77])
+        check_call(*random_inputs(2, queries=60, keys=300), key_lengths=[300, 77])
     assert chip.launches == [PIPELINED.name] * 2
 
     # Neither the cache nor a bundle hides it, and the suite takes it for an error.

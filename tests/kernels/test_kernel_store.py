@@ -225,7 +225,7 @@ with torch_sdpa_rocm.testing.emulate("gfx942") as chip:
 
 def test_default_bundle(tmp_path):
     result = run_command("precompile", "--arch", "gfx942", "--output", tmp_path, "--json")
-    assert result.returncode == 0 and "| 24/24 [" in result.stderr
+    assert result.returncode == 0 and "| 28/28 [" in result.stderr
     shapes = [f"{dtype}_d{dim}" for dtype in ("bf16", "fp16") for dim in (64, 128)]
     decode = "decode_{}_scaled_rows16", "decode_{}_scaled_rows64", "decode_combine_{}"
     names = [f"fwd_{shape}" for shape in shapes]
@@ -236,8 +236,8 @@ def test_default_bundle(tmp_path):
         "asm_finish_bf16_d128",
         "asm_finish_bf16_d192_dv128",
     ]
-    names += [f"fwd_pingpong_{shape}" for shape in shapes]
+    names += [f"fwd_{kind}_{shape}" for kind in ("pingpong", "narrow") for shape in shapes]
     files = [f"{tmp_path}/gfx942/{name}.kernel" for name in names]
     assert sorted(json.loads(result.stdout)["kernels"]) == sorted(files)
     report = json.loads(run_command("info", "--json", SDPA_ROCM_BUNDLE_DIR=tmp_path).stdout)
-    assert report["bundle"]["kernels"] == {"gfx942": 24}
+    assert report["bundle"]["kernels"] == {"gfx942": 28}

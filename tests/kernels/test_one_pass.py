@@ -35,7 +35,9 @@ every_chip = pytest.mark.parametrize("chip", AMD_ARCHITECTURES)
 def pytest_generate_tests(metafunc):
     if "spec" in metafunc.fixturenames:
         specs = [TUNED, replace(TUNED, head_dim=64, value_dim=64)]
+        specs += [replace(specs[1], kind="bwd_narrow")]
         if metafunc.config.getoption("full"):
+            specs += [replace(TUNED, kind="bwd_narrow")]
             specs += [replace(spec, dtype="fp16") for spec in specs]
             specs += [replace(spec, packed=True) for spec in specs]
         metafunc.parametrize("spec", specs, ids=lambda spec: spec.name)
@@ -49,18 +51,19 @@ def on_the_tuned_kernel(chip, wave_order="to_barrier"):
 
 @every_chip
 def test_variant(chip, spec):
-    for kind in ("bwd_prepare", "bwd_one_pass", "bwd_round_dq"):
+    reach = 530 if spec.kind == "bwd_one_pass" else 400
+    for kind in ("bwd_prepare", spec.kind, "bwd_round_dq"):
         assert audit_kernel(store.find_kernel(chip, replace(spec, kind=kind)))["problems"] == []
     sizes = {"dim": spec.head_dim, "dtype": TORCH_DTYPES[spec.dtype]}
     for order in WAVE_ORDERS:
         with on_the_tuned_kernel(chip, order) as emulation:
             if spec.packed:
-                check_packed([200, 0, 1], [530, 9, 200], gaps=(5, 30), is_causal=True, **sizes)
+                check_packed([200, 0, 1], [reach, 9, 200], gaps=(5, 30), is_causal=True, **sizes)
             else:
                 inputs = random_inputs(2, 2, queries=330, keys=600, key_heads=1, **sizes)
                 lengths = {"key_lengths": [600, 333], "query_lengths": [321, 130]}
                 check_gradients(*inputs, **lengths, key_starts=[3, 70], is_causal=True,
-                                window_left=500, alignment="bottom_right")  # fmt: skip
+                                window_left=reach, alignment="bottom_right")  # fmt: skip
         assert spec.name in emulation.launches
 
 
@@ -116,9 +119,9 @@ def test_without_aiter_both_passes_of_a_training_step_are_tuned(chip, dim):
 
 @every_chip
 def test_padded_keys_get_no_weight_when_all_scores_are_far_below_zero(chip):
-    query, key, value = random_inputs(queries=130, keys=300)
+    query, key, value = random_inputs(queries=130, keys=600)
     with on_the_tuned_kernel(chip):
-        check_gradients(query / 4 + 4, key / 4 - 4, value, key_starts=[5], key_lengths=[270])
+        check_gradients(query / 4 + 4, key / 4 - 4, value, key_starts=[5], key_lengths=[570])
 
 
 @every_chip
@@ -136,7 +139,7 @@ def test_a_nan_reaches_its_own_heads_gradients_and_no_others(chip):
 
 @every_chip
 def test_rows_that_span_over_4_gib(chip):
-    compact = random_inputs(1, 2, queries=1100, keys=130, key_heads=1, dim=128)
+    compact = random_inputs(1, 2, queries=1100, keys=520, key_heads=1, dim=128)
     memory = torch.empty(1100, 2**21, dtype=torch.bfloat16)  # Untouched pages take no room.
     query, grad = (
         memory[:, first : first + 256].view(1, 1100, 2, 128).transpose(1, 2) for first in (0, 256)
@@ -152,8 +155,10 @@ def test_rows_that_span_over_4_gib(chip):
     ("sizes", "reason"),
     [
         ({"queries": 129}, None),
-        ({"queries": 129, "keys": 128}, "Sq or Sk up to 128"),
-        ({"queries": 129, "dim": 96}, "takes D/Dv 64/64 or 128/128, got 96/96"),
+        ({"queries": 65, "keys": 128}, None),
+        ({"queries": 128, "keys": 129}, "Sq up to 128"),
+        ({"queries": 129, "keys": 32}, "Sk up to 32"),
+        ({"queries": 129, "dim": 100}, "takes D/Dv 32/32 to 128/128 in steps of 8, got 100/100"),
         ({"queries": 129, "dtype": torch.float32}, "takes no fp32"),
     ],
     ids=str,
@@ -169,6 +174,26 @@ def test_deterministic_mode_keeps_the_portable_kernels():
     with emulate("gfx942") as emulation, deterministic():
         check_gradients(*random_inputs(queries=130))
     assert emulation.launches[1:] == ["bwd_dq_bf16_d64", "bwd_dkdv_bf16_d64"]
+
+
+@every_chip
+@pytest.mark.sampled
+def test_wide_heads_add_nothing_by_atomics_and_so_stay_tuned(chip):
+    inputs = random_inputs(1, 2, queries=200, key_heads=1, dim=192, value_dim=128)
+    with on_the_tuned_kernel(chip) as emulation, deterministic():
+        check_gradients(*inputs, is_causal=True, diagonal_offsets=[-20])
+    assert emulation.launches[2:4] == [f"bwd_wide_{x}_bf16_d192_dv128" for x in ("dkdv", "dq")]
+
+
+@every_chip
+@pytest.mark.sampled
+def test_with_few_keys_dq_is_stored_and_cleared_where_no_key_is_seen(chip):
+    inputs = random_inputs(3, 2, queries=400, keys=77, key_heads=1)
+    options = {"key_lengths": [77, 0, 40], "query_lengths": [400, 400, 129]}
+    options |= {"diagonal_offsets": [-150, 0, 0], "is_causal": True, "window_left": 20}
+    with on_the_tuned_kernel(chip) as emulation, deterministic():  # It fills new tensors with NaN.
+        check_gradients(*inputs, **options)
+    assert "bwd_few_keys_bf16_d64" in emulation.launches
 
 
 def test_it_yields_to_ir_that_it_cannot_reorder(monkeypatch, tmp_path):

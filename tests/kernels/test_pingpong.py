@@ -37,6 +37,7 @@ every_chip = pytest.mark.parametrize("chip", AMD_ARCHITECTURES)
 def pytest_generate_tests(metafunc):
     if "spec" in metafunc.fixturenames:
         specs = [TUNED, replace(TUNED, head_dim=64, value_dim=64)]
+        specs += [replace(spec, kind="fwd_narrow") for spec in specs]
         if metafunc.config.getoption("full"):
             specs += [replace(spec, dtype="fp16") for spec in specs]
             specs += [replace(spec, packed=True) for spec in specs]
@@ -48,14 +49,15 @@ def test_variant(chip, spec):
     audit = audit_kernel(store.find_kernel(chip, spec))
     assert (audit["problems"], audit["vector_spills"], audit["scratch_bytes"]) == ([], 0, 0)
     sizes = {"dim": spec.head_dim, "dtype": TORCH_DTYPES[spec.dtype]}
+    reach = 700 if spec.kind == "fwd_pingpong" else 400
     for order in WAVE_ORDERS:
         with emulate(chip, wave_order=order) as emulation:
             if spec.packed:
-                check_packed([300, 0, 1], [700, 9, 200], gaps=(5, 30), is_causal=True, **sizes)
+                check_packed([300, 0, 1], [reach, 9, 200], gaps=(5, 30), is_causal=True, **sizes)
             else:
                 inputs = random_inputs(2, queries=300, keys=900, **sizes)
                 lengths = {"key_lengths": [900, 333], "query_lengths": [290, 130]}
-                check_call(*inputs, **lengths, key_starts=[3, 70], is_causal=True, window_left=700,
+                check_call(*inputs, **lengths, key_starts=[3, 70], is_causal=True, window_left=reach,
                            alignment="bottom_right")  # fmt: skip
         assert emulation.launches[0] == spec.name
 
@@ -93,12 +95,15 @@ def test_scores_that_climb_along_the_keys(chip, step):
 @pytest.mark.parametrize(
     ("sizes", "options", "kernel"),
     [
-        ({"queries": 129}, {}, "fwd_pingpong_bf16_d64"),
-        ({"queries": 128}, {}, "fwd_bf16_d64"),
-        ({"queries": 129, "dim": 96}, {}, "fwd_bf16_d96"),
+        ({"queries": 129, "keys": 513}, {}, "fwd_pingpong_bf16_d64"),
+        ({"queries": 129, "keys": 512}, {}, "fwd_narrow_bf16_d64"),
+        ({"queries": 128, "keys": 513}, {}, "fwd_narrow_bf16_d64"),
+        ({"queries": 600}, {"window_left": 511, "is_causal": True}, "fwd_narrow_bf16_d64"),
+        ({"queries": 64}, {}, "fwd_bf16_d64"),
+        ({"queries": 129, "dim": 100}, {}, "fwd_bf16_d100"),
         ({"queries": 129, "value_dim": 128}, {}, "fwd_bf16_d64_dv128"),
         ({"queries": 129, "dtype": torch.float32}, {}, "fwd_fp32_d64"),
-        ({"queries": 129}, {"softcap": 5.0}, "fwd_bf16_d64_softcap"),
+        ({"queries": 129}, {"softcap": 129.0}, "fwd_bf16_d64_softcap"),
     ],
     ids=str,
 )
@@ -117,7 +122,7 @@ def nothing_built(monkeypatch, tmp_path):
 
 
 def check_that_it_yields(reason):
-    inputs = random_inputs(queries=200)
+    inputs = random_inputs(queries=200, keys=600)
     with emulate("gfx942") as emulation:
         with pytest.warns(UserWarning, match=f"(?s){reason}.*portable kernels"):
             check_call(*inputs)
@@ -145,7 +150,7 @@ def test_a_failed_build_fails_any_test_that_does_not_expect_it(
 ):
     plant(monkeypatch, tmp_path, "HIPBackend.make_llir = None")
     with emulate("gfx942"), pytest.raises(UserWarning, match="cannot build fwd_pingpong"):
-        attention(*random_inputs(queries=200))
+        attention(*random_inputs(queries=200, keys=600))
 
 
 @pytest.mark.parametrize("change", [{"stages": 2}, {"rows": 512}], ids=str)
@@ -166,9 +171,7 @@ def test_its_hints_leave_other_threads_alone(monkeypatch):
     build = partial(
         triton.compile, source, GPUTarget("hip", "gfx942", 64), {"enable_fp_fusion": True}
     )
-    hints = triton_compat.rewriting_llvm_ir(
-        partial(pingpong_hints.with_hints, chip=find_chip("gfx942"))
-    )
+    hints = triton_compat.rewriting("llir", partial(pingpong_hints.with_hints, C=None))
     with hints, ThreadPoolExecutor() as pool:
         assert pool.submit(build).result().asm["hsaco"]
         with pytest.raises(triton.TritonError):

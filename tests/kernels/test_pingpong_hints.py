@@ -19,25 +19,28 @@ COEXEC = ' "amdgpu-sched-strategy"="coexec"'
 
 @functools.cache
 def unhinted(chip):
-    def stop(llvm_ir, chip):
-        raise LookupError(llvm_ir)
+    """The IR, and the constants."""
+
+    def stop(llvm_ir, C):
+        raise LookupError(llvm_ir, C)
 
     spec, target = KernelSpec("bf16", 64, 64, kind="fwd_pingpong"), find_chip(chip)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(LookupError) as stopped:
         patch.setattr(pingpong_hints, "with_hints", stop)
         compiler.run_triton(spec, target, choose_tiles(spec, target))
-    return stopped.value.args[0]
+    return stopped.value.args
 
 
 @pytest.mark.parametrize("chip", AMD_ARCHITECTURES)
 def test_the_rewrites_take_effect(chip):
-    hinted = pingpong_hints.with_hints(unhinted(chip), find_chip(chip))
+    hinted = pingpong_hints.with_hints(*unhinted(chip))
     assert "sched.barrier(i32 1)" not in hinted
-    grouped = {int(kind) for kind in re.findall(r"group\.barrier\(i32 (\d+)", hinted)}
-    assert grouped >= {pingpong_hints.MATRIX, pingpong_hints.LDS_READ}
-    pinned = re.findall(r"mfma.*\n.*sched\.barrier\(i32 0\)", hinted)
-    assert len(pinned) == {"gfx942": 32, "gfx950": 32, "gfx1250": 0}[chip]  # those of one step
-    assert (pingpong_hints.TRANSCENDENTAL in grouped) == (chip == "gfx942")
+    pinned = re.findall(r"amdgcn\.(mfma|wmma).*\n.*sched\.barrier\(i32 0\)", hinted)
+    assert len(pinned) == 32  # those of one step
+    barriers = [
+        text.count("call void @llvm.amdgcn.s.barrier(") for text in (unhinted(chip)[0], hinted)
+    ]
+    assert barriers[0] - barriers[1] == (chip != "gfx950")
     (attributes,) = re.findall(r"^attributes #0 .*", hinted, re.MULTILINE)
     assert re.findall(r'agpr-alloc"="(.*?)"', attributes) == ["0"]
     assert "-packed-fp32-ops" in attributes
@@ -50,7 +53,8 @@ def test_the_rewrites_take_effect(chip):
     [
         ("gfx950", "s.setprio", "s.other", "split into stages"),
         ("gfx950", "sched.barrier(i32 0)", "sched.barrier(i32 2)", "full scheduling barriers"),
-        ("gfx942", "exp2", "other", "exponentials"),
+        ("gfx942", "setprio(i16 1)", "setprio(i16 2)", "one stage that weighs"),
+        ("gfx942", "amdgcn.s.barrier(", "amdgcn.other(", "one barrier among"),
         ("gfx942", "amdgcn.mfma", "amdgcn.other", "stage of matrix products"),
         ("gfx1250", "amdgcn.wmma", "amdgcn.other", "stage of matrix products"),
         ("gfx942", "addrspace(3)", "addrspace(9)", "LDS reads"),
@@ -63,8 +67,9 @@ def test_the_rewrites_take_effect(chip):
     ],
 )
 def test_other_ir_is_refused(chip, found, changed, complaint):
+    llvm_ir, constants = unhinted(chip)
     with pytest.raises(triton.TritonError, match=complaint):
-        pingpong_hints.with_hints(unhinted(chip).replace(found, changed), find_chip(chip))
+        pingpong_hints.with_hints(llvm_ir.replace(found, changed), constants)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +77,7 @@ def test_other_ir_is_refused(chip, found, changed, complaint):
     [((3, 9), r".*sched\.barrier\(i32 1\).*\n", "barriers that order"), ((3, 8), COEXEC, "coexec")],
 )
 def test_what_one_release_emits_must_be_there(monkeypatch, version, missing, complaint):
-    llvm_ir = re.sub(missing, "", unhinted("gfx1250"))
+    llvm_ir, constants = unhinted("gfx1250")
     monkeypatch.setattr(pingpong_hints, "triton_version", lambda: version)
     with pytest.raises(triton.TritonError, match=complaint):
-        pingpong_hints.with_hints(llvm_ir, find_chip("gfx1250"))
+        pingpong_hints.with_hints(re.sub(missing, "", llvm_ir), constants)

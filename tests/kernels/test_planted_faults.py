@@ -12,8 +12,8 @@ FAULTS = {
     "query_length_off_by_one": ("common/padding.py", "row < query_length", "row <= query_length"),
     "diagonal_off_by_one": (
         "common/seqlens.py",
-        "keys.length - queries.length,",
-        "keys.length - queries.length + 1,",
+        "keys - queries,",
+        "keys - queries + 1,",
     ),
     "last_tile_dropped": (
         "common/bounds.py",

@@ -47,7 +47,7 @@ def test_the_longest_sequences_go_first():
     inputs, lengths = random_inputs(4, 160, 128, 1024, key_heads=1), torch.tensor([0, 128, 0, 0])
     with emulate("gfx942") as emulation:
         timings = time_launches(emulation, lambda: attention(*inputs, lengths))
-    cycles = timings["fwd_bf16_d64"].workgroup_cycles
+    cycles = timings["fwd_narrow_bf16_d64"].workgroup_cycles
     assert min(cycles[:160]) > max(cycles[170:])
 
 

@@ -312,7 +312,7 @@ def test_a_checkpoint_is_recomputed_where_it_first_ran(how):
         with use_backend("reference"):
             forced = step(*inputs)
     (on_the_chip + forced).backward()
-    kinds = ["fwd_pingpong"] * 2 + ["bwd_prepare", "bwd_one_pass", "bwd_round_dq"]
+    kinds = ["fwd_narrow"] * 2 + ["bwd_prepare", "bwd_narrow", "bwd_round_dq"]
     kinds += ["bwd_redo_dq", "bwd_redo_dkdv"]
     assert chip.launches == [f"{kind}_bf16_d128" for kind in kinds]
 

@@ -38,7 +38,7 @@ def test_it_passes_under_emulation(chip):
     checks = selftest("--emulate", chip, AITER_ASM_DIR=aiter.wheel_directory())
     lacking = "asm" if chip == "gfx1250" else "graph"
     skipped = [name for name in checks if name.startswith((lacking, "graph")) or "hopper" in name]
-    skipped += ["tuned, fwd_pingpong", "tuned, bwd_one_pass"] * (triton_version() < (3, 7))
+    skipped += [name for name in checks if name.startswith("tuned") and triton_version() < (3, 7)]
     assert not_passed(checks) == dict.fromkeys(skipped, "skipped"), checks
     assert all(checks[name]["details"] for name in skipped)
 
@@ -47,7 +47,9 @@ def test_it_passes_under_emulation(chip):
 def test_it_passes_on_the_gpu():
     checks = selftest()
     is_hopper = native.open_gpu(0).architecture == "sm_90"
-    lacking = ["asm", "pingpong", "one_pass"] + ["hopper"] * (not is_hopper)
+    lacking = ["asm", "pingpong", "narrow", "few_keys", "one_pass", "wide"] + ["hopper"] * (
+        not is_hopper
+    )
     skipped = [name for name in checks if any(word in name for word in lacking)]
     assert not_passed(checks) == dict.fromkeys(skipped, "skipped"), checks
 

@@ -89,6 +89,7 @@ def constants(spec: KernelSpec, chip: Chip, tiles: Tiles) -> Constants:
         adds_bias=spec.adds_bias,
         dropout=spec.dropout,
         alibi=spec.alibi,
+        extras=spec.extras,
         is_over_keys=KINDS[spec.kind].is_over_keys,
         packed=spec.packed,
         paged=spec.pages != "none",
@@ -186,7 +187,7 @@ def run_triton(spec: KernelSpec, chip: Chip, tiles: Tiles) -> CompiledKernel:
     options = {"num_warps": tiles.warps, "num_stages": tiles.stages, "enable_fp_fusion": True}
     if chip.is_amd:
         options |= {"waves_per_eu": tiles.waves_per_simd} | kind.amd_options
-    elif tiles.waves_per_simd > 2:  # A lane cannot have over 255 anyway.
+    elif tiles.waves_per_simd > 2 and not spec.extras:  # Those would spill.
         options["maxnreg"] = NVIDIA_REGISTERS_PER_LANE // tiles.waves_per_simd // 8 * 8
     fixed = constants(spec, chip, tiles)
     arguments = signature(spec), {"C": fixed}, alignment_promises(spec, chip)

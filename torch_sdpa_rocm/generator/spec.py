@@ -33,6 +33,8 @@ class KernelSpec:
         The dtype of the caches of `paged_attention`.
     small_pages
         They hold fewer than `PAGE_RUN` keys.
+    extras
+        For a kernel that writes deltas: the call has a bias, dropout or sinks.
     rows
         Of a decode kernel's tile.
     """
@@ -50,6 +52,7 @@ class KernelSpec:
     small_pages: bool = False
     rows: int = 0
     alibi: bool = False
+    extras: bool = False
 
     @property
     def key_dtype(self) -> str:
@@ -79,7 +82,12 @@ class KernelSpec:
             parts.append(self.scoring)
         if self.bias_dtype != "none":
             parts += ["bias", self.bias_dtype, self.bias_layout]
-        parts += ["alibi"] * self.alibi + ["dropout"] * self.dropout + ["packed"] * self.packed
+        parts += (
+            ["extras"] * self.extras
+            + ["alibi"] * self.alibi
+            + ["dropout"] * self.dropout
+            + ["packed"] * self.packed
+        )
         if self.pages != "none":
             parts += ["small"] * self.small_pages + ["pages", self.pages]
         if self.rows:

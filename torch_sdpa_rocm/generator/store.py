@@ -138,7 +138,7 @@ def _precompile_command(architecture: str, spec: KernelSpec) -> str:
         "backward": KINDS[spec.kind].is_backward,
         "dropout": spec.dropout,
         "alibi": spec.alibi,
-        "sinks": spec.kind == "bwd_dsinks",
+        "sinks": spec.kind == "bwd_dsinks" or spec.extras,
         "varlen": spec.packed,
         "small-pages": spec.small_pages,
     }

@@ -19,6 +19,7 @@ class Constants:
     adds_bias: bool  # whether it is a floating one
     dropout: bool
     alibi: bool
+    extras: bool
     is_over_keys: bool
     packed: bool  # the queries, and the keys too unless they are paged
     paged: bool

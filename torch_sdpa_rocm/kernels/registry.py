@@ -60,7 +60,7 @@ class Kind:
     amd_options: dict[str, int] = field(default_factory=dict)  # for Triton
     llvm_pass: str | None = None  # the module in generator/amd_passes that rewrites its IR
     # Which parts of a call make variants of it: its "rows" (dtype, head sizes, packing, pages),
-    # its "scores" (scale, soft cap, dropout, ALiBi) and its "bias".
+    # its "scores" (scale, soft cap, dropout, ALiBi), its "bias", and whether it has any "extras".
     depends_on: tuple[str, ...] = ("rows", "scores", "bias")
 
     @property
@@ -148,7 +148,7 @@ _RECORDS = [
     Kind("bwd_wide_dq", _BWD, "tiles", "bwd_wide_dq", {"writes_dq": False, "writes_dv": False},
          llvm_pass="one_pass_hints", tuned=replace(_ON_AMD, chips=())),
     Kind("bwd_prepare", "amd.dq_accum:bwd_prepare", "tiles", replace(_MOVING, rows=128, warps=2),
-         depends_on=_ROWS),
+         depends_on=("rows", "extras")),
     Kind("bwd_round_dq", "amd.dq_accum:bwd_round_dq", "tiles", _MOVING, depends_on=_ROWS),
 
     Kind("fwd_hopper", "hopper.fwd:fwd_hopper", "queue", "fwd_hopper",
@@ -160,7 +160,7 @@ _RECORDS = [
          tuned=replace(_ON_HOPPER, before=("bwd_preprocess",), after=("bwd_postprocess",),
                        fewest_keys=129, adds_dq=True)),
     Kind("bwd_preprocess", "hopper.dq_accum:bwd_preprocess", "tiles", _preprocess_tiles,
-         depends_on=_ROWS),
+         depends_on=("rows", "extras")),
     Kind("bwd_postprocess", "hopper.dq_accum:bwd_postprocess", "after_queue",
          replace(_MOVING, waves_per_simd=8), _HEAD_BY_HEAD,  # All its workgroups run at once.
          depends_on=_ROWS),

@@ -183,6 +183,7 @@ void add_floats(Table& table) {
             scalar([](float a, float b, Old<float> old) { return std::fma(a, b, old.value); }));
   table.add("s_cvt_f32_u32", scalar([](u32 a) { return static_cast<float>(a); }));
   table.add("s_cvt_f32_i32", scalar([](i32 a) { return static_cast<float>(a); }));
+  table.add("s_cvt_f32_f16", scalar([](u32 a) -> float { return from_word<Half>(a); }));
   table.add("s_cvt_u32_f32", scalar([](float a) { return to_uint32(a); }));
   table.add("s_cmp_lt_f32", scalar([](float a, float b) { return a < b; }));
   table.add("s_cmp_gt_f32", scalar([](float a, float b) { return a > b; }));

@@ -136,6 +136,7 @@ void add_arithmetic(Table& table) {
 
 void add_conversions(Table& table) {
   table.add("v_cvt_f32_u32", lanewise([](u32 a) { return static_cast<float>(a); }));
+  table.add("v_cvt_f32_ubyte0", lanewise([](u32 a) { return static_cast<float>(a & 0xff); }));
   table.add("v_cvt_f32_i32", lanewise([](i32 a) { return static_cast<float>(a); }));
   table.add("v_cvt_u32_f32", lanewise([](float a) { return to_uint32(a); }));
   table.add("v_cvt_f32_f16", lanewise([](Half a) -> float { return a; }));

@@ -55,7 +55,8 @@ Kind to_kind(py::handle record) {
             field("is_backward"),
             contains(depends_on, "rows"),
             contains(depends_on, "scores"),
-            contains(depends_on, "bias")};
+            contains(depends_on, "bias"),
+            contains(depends_on, "extras")};
   if (const py::object tuned = record.attr("tuned"); !tuned.is_none()) {
     const auto list = fields_of(tuned);
     kind.tuned =

@@ -21,11 +21,6 @@ constexpr double kLargestTunedCap = 128;
 // lengths.
 constexpr int64_t kBytesOfAnyPackedBias = 256 << 20;
 
-bool is_for(const Kind& kind, const Problem& problem, const Pass& pass) {
-  return kind.is_backward == pass.is_backward &&
-         contains(kind.tuned->chips, problem.gpu->architecture);
-}
-
 std::string listed(const std::vector<std::pair<int64_t, int64_t>>& head_dims) {
   Names names;
   for (size_t first = 0, last = 0; first < head_dims.size(); first = ++last) {
@@ -55,6 +50,20 @@ int64_t most_visible(const Problem& problem) {
 bool has_room_for_bias(const Problem& problem) {
   const int64_t inputs = problem.query.nbytes() + problem.key.nbytes() + problem.value.nbytes();
   return BiasCells(problem, false).bytes <= std::max(kBytesOfAnyPackedBias, inputs);
+}
+
+// Some kinds are only for short calls. Others stand behind them, so that needs no reason.
+bool is_short_enough(const Tuned& tuned, const Problem& problem) {
+  // `longest` is only the caller's word.
+  return (!tuned.most_keys || problem.keys.size <= tuned.most_keys) &&
+         (!tuned.most_visible || problem.queries.longest <= kRowsOfOneTile ||
+          most_visible(problem) <= tuned.most_visible);
+}
+
+bool is_for(const Kind& kind, const Problem& problem, const Pass& pass) {
+  return kind.is_backward == pass.is_backward &&
+         contains(kind.tuned->chips, problem.gpu->architecture) &&
+         is_short_enough(*kind.tuned, problem);
 }
 
 // The reason is put into words only if `why` is given, since a call has no time for that.
@@ -89,13 +98,6 @@ bool serves(const Kind& kind, const Problem& problem, const Pass& pass, const In
   }
   if (problem.keys.longest < tuned.fewest_keys) {
     return no(" is not expected to be faster for Sk up to ", tuned.fewest_keys - 1);
-  }
-  // `longest` is only the caller's word.
-  if (tuned.most_keys && problem.keys.size > tuned.most_keys)
-    return no(" takes Sk up to ", tuned.most_keys);
-  if (tuned.most_visible && problem.queries.longest > kRowsOfOneTile &&
-      most_visible(problem) > tuned.most_visible) {
-    return no(" is for rows that see up to ", tuned.most_visible, " keys");
   }
   if (problem.bias.defined() && (problem.keys.size == 0 || !has_room_for_bias(problem))) {
     return no(" would copy a bias that is empty, or larger than both ", kBytesOfAnyPackedBias >> 20,
@@ -209,8 +211,15 @@ Refusal why_not_tuned(const Problem& problem, const Pass& pass, const Inventory&
   if (is_empty(problem, pass)) return "there are no queries or no keys";
   Names reasons;
   for (const Kind* kind : tables().tuned_kinds) {
-    if (is_for(*kind, problem, pass))
+    if (!is_for(*kind, problem, pass)) continue;
+    // The first that has these head sizes speaks for all. Else the general ones list theirs.
+    const bool has_dims =
+        contains(kind->tuned->head_dims, std::pair{problem.head_dim, problem.value_dim});
+    if (has_dims) reasons.clear();
+    if (has_dims || !(kind->tuned->most_keys || kind->tuned->most_visible)) {
       serves(*kind, problem, pass, inventory, &reasons.emplace_back());
+    }
+    if (has_dims) break;
   }
   if (reasons.empty()) {
     reasons.push_back(c10::str("there is no tuned ", pass.is_backward ? "backward" : "forward",

@@ -71,6 +71,8 @@ KernelSpec kernel_spec(const Problem& problem, const Kind& kind) {
     spec.bias_dtype = short_name(problem.bias.scalar_type());
     spec.bias_layout = kind.tuned ? "cells" : bias_layout_of(problem);
   }
+  spec.extras = kind.depends_on_extras &&
+                (problem.bias.defined() || problem.dropout_p > 0 || problem.sinks.defined());
   return spec;
 }
 
@@ -81,7 +83,7 @@ std::string KernelSpec::json() const {
                   R"(", "dropout": )", dropout ? "true" : "false", R"(, "packed": )",
                   packed ? "true" : "false", R"(, "pages": ")", pages, R"(", "small_pages": )",
                   small_pages ? "true" : "false", R"(, "rows": )", rows, R"(, "alibi": )",
-                  alibi ? "true" : "false", "}");
+                  alibi ? "true" : "false", R"(, "extras": )", extras ? "true" : "false", "}");
 }
 
 }  // namespace sdpa_rocm

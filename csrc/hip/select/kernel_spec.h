@@ -33,6 +33,7 @@ struct KernelSpec {
   bool small_pages = false;
   int64_t rows = 0;
   bool alibi = false;
+  bool extras = false;
 
   auto operator<=>(const KernelSpec&) const = default;
   std::string json() const;

@@ -44,7 +44,7 @@ struct Kind {
   std::string name;
   GridRule grid;
   bool is_over_keys, is_backward;
-  bool depends_on_rows, depends_on_scores, depends_on_bias;
+  bool depends_on_rows, depends_on_scores, depends_on_bias, depends_on_extras;
   std::optional<Tuned> tuned;
 };
 

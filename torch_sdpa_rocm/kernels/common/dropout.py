@@ -2,7 +2,7 @@
 
 Each block of 16 rows and 16 keys draws one number, and each of its weights multiplies that by the
 factor of its place. A lane's places are the same in every block, whichever way the scores lie, so a
-weight costs one 24-bit multiplication.
+weight costs one 24-bit multiply-add.
 """
 
 from typing import NamedTuple
@@ -51,23 +51,35 @@ def dropout_of_head(
 
 
 @triton.jit
+def place_words(own: tl.tensor, columns: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    """The low 24 bits are a place's factor."""
+    own, columns = (own.to(tl.uint32) & 15)[:, None], (columns.to(tl.uint32) & 15)[None, :]
+    mixed = _mix((columns * 16 + own if TRANSPOSED else own * 16 + columns) + FIRST_PLACE)
+    return mixed << 24 | mixed >> 8 & 0xFFFF00 | 0x800100
+
+
+@triton.jit
 def are_kept(
     dropout: HeadDropout,
     own: tl.tensor,
     first: tl.tensor,
     columns: tl.tensor,
     TRANSPOSED: tl.constexpr,
+    words: tl.tensor = None,
 ) -> tl.tensor:
-    """Of the `own` rows and the keys `first + columns`, or the opposite. 16 divides `first`."""
-    own, columns = own.to(tl.uint32), columns.to(tl.uint32)
+    """Of the `own` rows and the keys `first + columns`, or the opposite. 16 divides `first`.
+
+    A loop from which nothing is hoisted gives its `place_words` ready made.
+    """
+    if words is None:
+        words = place_words(own, columns, TRANSPOSED)
     own_key = dropout.column_key if TRANSPOSED else dropout.row_key
     other_key = dropout.row_key if TRANSPOSED else dropout.column_key
-    down = _mix(own_key + (own >> 4)) | 1
-    across = _mix(other_key + (first.to(tl.uint32) >> 4) + (columns >> 4)) | 1
-    own, columns = (own & 15)[:, None], (columns & 15)[None, :]
-    places = columns * 16 + own if TRANSPOSED else own * 16 + columns
-    factors = _mix(places + FIRST_PLACE) >> 8 & 0xFFFF00 | 0x800100
-    return (down[:, None] * across[None, :] >> 8) * factors >= dropout.threshold
+    down = _mix(own_key + (own.to(tl.uint32) >> 4)) | 1
+    across = _mix(other_key + (first.to(tl.uint32) >> 4) + (columns.to(tl.uint32) >> 4)) | 1
+    # Without the sum, a block that drew nearly 0 would lose all its weights.
+    numbers = (down[:, None] * across[None, :] >> 8) * (words & 0xFFFFFF) + words
+    return numbers >= dropout.threshold
 
 
 @triton.jit

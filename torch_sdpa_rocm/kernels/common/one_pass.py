@@ -40,7 +40,7 @@ WORDS_AT_ONCE = tl.constexpr(2048)
 
 
 class Extras(NamedTuple):
-    """What a call may have beyond a plain one's arguments. Each is told apart at run time."""
+    """What a call may have beyond a plain one's arguments. With `C.extras`, at least one is given."""
 
     query: Rows
     bias: Bias
@@ -111,7 +111,7 @@ def preprocess_rows(
     may_cancel = has_few_keys | (tl.abs(delta - rounded) <= noise)
     is_huge = tl.abs(logsumexps) > largest_sound_logsumexp(outputs.dtype)
     leaks = tl.zeros_like(live)
-    if extras is not None:
+    if C.extras:
         has_bias = extras.bias.data.to(tl.int64) != 0
         has_dropout = extras.dropout.seed.to(tl.int64) != 0
         if has_dropout:

@@ -13,6 +13,7 @@ from triton.language import condition
 from triton.language import range as loop
 
 from ..arguments import Batch, Scoring
+from ..common.dropout import place_words
 from ..common.gluon_scores import Modifiers, of_head
 from .bwd_buffers import Buffers, first_pairs, given_to_keys, keys_and_values, pair_at
 from .bwd_order import GROUP_KEYS, count_steps, first_step, has_share, step_after
@@ -112,6 +113,8 @@ def _visit_rows(
         fence_async_shared()
         release(buffers.value_ring, 0)
 
+    own = gl.arange(0, GROUP_KEYS, gl.SliceLayout(1, of_scores))
+    places = place_words(own, gl.arange(0, C.tile_keys, by_row), True)
     totals = (zeros(GROUP_KEYS, C.head_width, product_layout(4, ACROSS, C.head_width)),) * 2
     step, steps = first_step(queued, heads, C), count_steps(queued, heads, C)
     for number in loop(steps, disable_licm=not HOLDS_KEYS):
@@ -137,7 +140,9 @@ def _visit_rows(
         scores = warpgroup_mma_wait(len(left[1]), deps=[scores])
         is_edge = (step.row < queued.span.interior_begin) | (step.row >= masked_from)
         at_head = for_step(of, given, queued, step, heads, C)
-        weights = weigh(scores, shifts, bias, at_head, queued, step, first_key + zero, is_edge, C)
+        weights = weigh(
+            scores, shifts, bias, places, at_head, queued, step, first_key + zero, is_edge, C
+        )
         # The last work tile's dV must have left before its memory is written again.
         is_needed = number == (steps - 1 if HOLDS_KEYS else 0)
         mbarrier.wait(buffers.totals_ring.emptied.index(0), ~turns.queued & 1, is_needed)

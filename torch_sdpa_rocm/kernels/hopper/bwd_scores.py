@@ -82,6 +82,7 @@ def weigh(
     scores: gl.tensor,
     shifts: gl.tensor,
     bias: gl.tuple,
+    places: gl.tensor,
     of: Modifiers,
     queued: QueuedTile,
     step: Step,
@@ -121,6 +122,6 @@ def weigh(
             weights = _mask(weights, queued, keys, row, 0.0)
         factors = weights
     if C.dropout:
-        kept = are_kept(of.dropout, keys, row, rows, True)
+        kept = are_kept(of.dropout, keys, row, rows, True, places)
         weights, factors = gl.where(kept, weights, 0.0), gl.where(kept, factors, -factors)
     return Weights(weights, factors)

@@ -20,13 +20,13 @@ from triton.language import range as loop
 from ..arguments import Batch, Residual, Rows, Shape, Sinks
 from ..common.alibi import add_alibi
 from ..common.bias_cells import is_changed, next_shown, read_cells
-from ..common.dropout import are_kept
+from ..common.dropout import are_kept, place_words
 from ..common.gluon_scores import Modifiers, capped, of_head, softmax_scale, with_bias, without_bias
 from ..common.gluon_softmax import masked, scale_rows, sums_by_lane
 from ..common.mask import row_is_live
 from ..common.residual import is_given, residual_of, residual_rows
 from ..common.schedule import WorkTile, logsumexps_of_tile, query_rows
-from ..common.sinks import sink_of_head
+from ..common.sinks import has_sinks, sink_of_head
 from ..common.softmax import (
     Softmax,
     conditional_rescale,
@@ -86,8 +86,11 @@ def _finish_rows(
     scale = softmax_scale(of.scoring, C)
     largest = largest_weight(top, state.row_max, scale, C.adds_bias)
     surplus = largest.to(results.output.data.dtype.element_ty).to(gl.float32) - largest
-    sink = sink_of_head(results.sinks, work.head)
-    factors, logsumexps = finish_softmax(of_ones, scale, live, surplus, sink)
+    if has_sinks(results.sinks):
+        sink = sink_of_head(results.sinks, work.head)
+        factors, logsumexps = finish_softmax(of_ones, scale, live, surplus, sink)
+    else:
+        factors, logsumexps = finish_softmax(of_ones, scale, live, surplus)
     if C.dropout:
         factors *= of.dropout.rescale
     addresses = logsumexps_of_tile(results.logsumexp, work, shape) + offsets
@@ -205,6 +208,7 @@ def compute_rows(
     words = packed(zeros(GROUP_ROWS, C.tile_keys, of_scores), DTYPE)
     total = zeros(GROUP_ROWS, C.head_width, of_total)
     columns = gl.arange(0, C.tile_keys, gl.SliceLayout(0, of_scores))
+    places = place_words(own_rows, columns, False)
     shape, scale = batch.shape, softmax_scale(given.scoring, C)
     zero = shape.heads * 0
     padded_values = zero  # of the last step's tile
@@ -261,7 +265,9 @@ def compute_rows(
             weights = exp_scores(rescale, scores, True)
             sums = sums_by_lane(weights, 4, 2)
             if C.dropout:
-                kept = are_kept(of.dropout, queued.work.first + own_rows, first_key, columns, False)
+                kept = are_kept(
+                    of.dropout, queued.work.first + own_rows, first_key, columns, False, places
+                )
                 weights = gl.where(kept, weights, 0.0)
             if GROUPS > 1:
                 # Both are over at once, but keep the compilers from moving the next wait up. A lone

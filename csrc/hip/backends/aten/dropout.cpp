@@ -30,14 +30,11 @@ at::Tensor kept_weights(const Problem& problem, const at::Tensor& sequences, con
   const at::Tensor down = mix(row_key.add(heads.mul(kStep)).add(rows.bitwise_right_shift(4)));
   const at::Tensor across = mix(column_key.add(keys.bitwise_right_shift(4)));
   const at::Tensor blocks = down.bitwise_or(1).mul(across.bitwise_or(1)).bitwise_right_shift_(8);
-  const at::Tensor factors = mix(at::arange(kFirstPlace, kFirstPlace + 256, low.options()))
-                                 .bitwise_right_shift_(16)
-                                 .bitwise_or_(0x8001)
-                                 .mul_(256);
+  const at::Tensor mixed = mix(at::arange(kFirstPlace, kFirstPlace + 256, low.options()));
+  const at::Tensor factors = mixed.bitwise_right_shift(16).bitwise_or_(0x8001).mul_(256);
   const at::Tensor places = rows.bitwise_and(15).mul(16).add(keys.bitwise_and(15));
-  return blocks.mul_(factors.take(places))
-      .bitwise_and_(kWord)
-      .ge(int64_t{problem.dropout_threshold()});
+  blocks.mul_(factors.take(places)).add_(mixed.mul(1 << 24).add_(factors).take(places));
+  return blocks.bitwise_and_(kWord).ge(int64_t{problem.dropout_threshold()});
 }
 
 }  // namespace sdpa_rocm
