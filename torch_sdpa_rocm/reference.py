@@ -62,9 +62,9 @@ def dense_attention_reference(
     softcap: float | None = None,
     dropout_p: float = 0.0,
     dropout_seed: Tensor | None = None,
-    invert_scale: bool = False,
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
+    invert_scale: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`attention` computed densely in float64, one batch element at a time.
 

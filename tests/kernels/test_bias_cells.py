@@ -74,7 +74,10 @@ def test_a_nan_in_a_row_that_the_mask_hides_reaches_no_gradient(chip):
         check_gradients(**arguments)
         spoiled = query.index_fill(2, torch.tensor(300), NAN)
         found = gradients_of(attention, grads, NAMES, **arguments | {"query": spoiled})
+        huge = grads[0].index_fill(2, torch.tensor(300), 3e38), None
+        others = gradients_of(attention, huge, NAMES, **arguments)
     assert gradient_inaccuracy(found, grads, **arguments) is None
+    assert gradient_inaccuracy(others, grads, **arguments) is None
 
 
 @every_chip

@@ -40,7 +40,7 @@ def test_the_rewrites_take_effect(chip):
     barriers = [
         text.count("call void @llvm.amdgcn.s.barrier(") for text in (unhinted(chip)[0], hinted)
     ]
-    assert barriers[0] - barriers[1] == (chip != "gfx950")
+    assert barriers[0] - barriers[1] in {"gfx942": [1], "gfx950": [0], "gfx1250": [0, 1]}[chip]
     (attributes,) = re.findall(r"^attributes #0 .*", hinted, re.MULTILINE)
     assert re.findall(r'agpr-alloc"="(.*?)"', attributes) == ["0"]
     assert "-packed-fp32-ops" in attributes
@@ -54,7 +54,12 @@ def test_the_rewrites_take_effect(chip):
         ("gfx950", "s.setprio", "s.other", "split into stages"),
         ("gfx950", "sched.barrier(i32 0)", "sched.barrier(i32 2)", "full scheduling barriers"),
         ("gfx942", "setprio(i16 1)", "setprio(i16 2)", "one stage that weighs"),
-        ("gfx942", "amdgcn.s.barrier(", "amdgcn.other(", "one barrier among"),
+        (
+            "gfx942",
+            "amdgcn.s.barrier()",
+            "amdgcn.s.barrier() @llvm.amdgcn.s.barrier()",
+            "one barrier",
+        ),
         ("gfx942", "amdgcn.mfma", "amdgcn.other", "stage of matrix products"),
         ("gfx1250", "amdgcn.wmma", "amdgcn.other", "stage of matrix products"),
         ("gfx942", "addrspace(3)", "addrspace(9)", "LDS reads"),

@@ -50,6 +50,15 @@ def test_a_diagonal_beyond_32_bits(backend):
 
 
 @pytest.mark.sampled
+def test_huge_distances_still_weigh_by_their_differences(backend):
+    query, key, value = random_inputs(queries=50)
+    options = {"diagonal_offsets": torch.tensor([2**23]), "alibi_slopes": torch.tensor([0.5])}
+    output, _ = attention(query * 0, key, value, **options)
+    expected, _ = dense_attention_reference(query * 0, key, value, **options)
+    assert (output - expected).abs().max() < 0.02
+
+
+@pytest.mark.sampled
 def test_packed(backend):
     check_packed([150, 0, 9], [200, 5, 70], gaps=(4, 7), alibi_slopes=torch.rand(3, 4) / 8)
 

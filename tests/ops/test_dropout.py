@@ -71,9 +71,12 @@ def test_tiles_that_begin_inside_a_block_read_nothing_before_it(backend):
     check_gradients(*inputs, **options)
 
 
-def test_the_bias_gradient_agrees_too(backend):
-    inputs = random_inputs(2, 2, queries=40, keys=45)
-    check_gradients(*inputs, ["bias"], bias=torch.randn(45), dropout_p=0.5, dropout_seed=[1])
+@pytest.mark.sampled
+@pytest.mark.parametrize("shape", [(45,), (40, 36)], ids=str)
+def test_the_bias_gradient_agrees_too(backend, shape):
+    """The second is read in vectors, and ends inside one of dropout's blocks."""
+    inputs = random_inputs(2, 2, queries=40, keys=shape[-1])
+    check_gradients(*inputs, ["bias"], bias=torch.randn(shape), dropout_p=0.5, dropout_seed=[1])
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from support.tuning import without_redoing
 from torch_sdpa_rocm import record
 from torch_sdpa_rocm.generator.installed_triton import triton_version
 
-DIMS = [(dim, dim) for dim in (72, 64, 256, 96, 128, 160, 80, 112, 40, 192, 224)] + [(192, 128)]
+DIMS = [(dim, dim) for dim in (72, 64, 256, 96, 128, 160, 80, 112, 32, 192, 224)] + [(192, 128)]
 # One for each of the tuned kernels' tiles.
 SIZES = [(290, 600), (150, 128), (270, 333), (200, 577)]
 

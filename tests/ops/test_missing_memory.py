@@ -12,6 +12,10 @@ ops = torch.ops.sdpa_rocm
 QKV = "query", "key", "value"
 
 
+def per_head():
+    return {"sinks": torch.zeros(2), "alibi_slopes": torch.ones(2)}
+
+
 def padded_call():
     return dict(zip(QKV, random_inputs(2, 2), strict=True)) | {
         "key_lengths": torch.tensor([16, 5]),
@@ -21,6 +25,7 @@ def padded_call():
         "bias": torch.randn(16, 16, dtype=torch.bfloat16),
         "dropout_p": 0.5,
         "dropout_seed": torch.tensor([1]),
+        **per_head(),
     }
 
 
@@ -37,6 +42,7 @@ def packed_call():
         "max_seqlen_k": 11,
         "dropout_p": 0.5,
         "dropout_seed": torch.tensor([1]),
+        **per_head(),
     }
 
 
@@ -47,6 +53,7 @@ def paged_call():
         "query_lengths": torch.tensor([16, 5]),
         "key_scale": torch.ones(2),
         "value_scale": torch.ones(()),
+        **per_head(),
     }
 
 

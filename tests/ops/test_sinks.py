@@ -59,6 +59,14 @@ def test_beside_huge_scores(backend):
 
 
 @pytest.mark.sampled
+def test_beside_a_finite_mask_as_low_as_the_sink(backend):
+    """The logsumexp absorbs the 41 weights, which are all alike."""
+    sinks = torch.tensor([-1e9], requires_grad=True)
+    _, logsumexp = attention(*random_inputs(queries=40), bias=torch.full([40], -1e9), sinks=sinks)
+    assert torch.autograd.grad(logsumexp.sum(), sinks)[0].item() == pytest.approx(40 / 41, rel=1e-3)
+
+
+@pytest.mark.sampled
 def test_with_no_keys_at_all(backend):
     inputs, sinks = random_inputs(2, 2, 20, 0), torch.randn(2)
     check_call(*inputs, sinks=sinks, query_lengths=[20, 7])

@@ -35,7 +35,7 @@ def test_help(command):
     ("arguments", "complaint"),
     [
         (["--arch", "gfx90a"], "gfx942, gfx950, gfx1250"),
-        (["--arch", "gfx942", "--head-dim", "257"], "from 1 to 256"),
+        (["--arch", "gfx942", "--head-dim", "577"], "from 1 to 576"),
         (["--arch", "gfx942", "--jobs", "0"], "from 1"),
     ],
     ids=["arch", "head_dim", "jobs"],

@@ -82,8 +82,8 @@ def constants(spec: KernelSpec, chip: Chip, tiles: Tiles) -> Constants:
         head_dim=spec.head_dim,
         value_dim=spec.value_dim,
         scoring=spec.scoring,
-        # fp32 results are too exact for the rounding of a fused shift.
-        fused_exponent=spec.scoring == "folded" and spec.dtype != "fp32",
+        # fp32 results are too exact for the rounding of a fused shift, and ALiBi's scores too large.
+        fused_exponent=spec.scoring == "folded" and spec.dtype != "fp32" and not spec.alibi,
         has_residual=_has_residual(spec, chip),
         bias_layout=spec.bias_layout,
         adds_bias=spec.adds_bias,

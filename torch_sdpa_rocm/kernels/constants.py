@@ -66,6 +66,11 @@ class Constants:
         return self.bias_layout != "none"
 
     @property
+    def shifts_rows(self) -> bool:
+        """Whether a row may be huge though it is not one-hot."""
+        return self.adds_bias or self.alibi
+
+    @property
     def as_packed(self) -> "Constants":
         return replace(self, packed=True)
 

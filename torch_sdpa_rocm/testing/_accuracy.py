@@ -63,8 +63,9 @@ def _distances(query: Tensor, key: Tensor, options: Options) -> Tensor:
             min(max(end, 0), keys) - min(max(count, 0), queries)
             for end, count in zip(ends, rows, strict=True)
         ]
+    main = torch.tensor(list(map(float, diagonals)), dtype=torch.float64, device=key.device)
     i, j = (torch.arange(size, device=key.device) for size in (queries, keys))
-    return j - i[:, None] - torch.tensor(diagonals, device=key.device).view(batch, 1, 1, 1).double()
+    return j - i[:, None] - main.view(batch, 1, 1, 1)
 
 
 def _hidden_scores(query: Tensor, key: Tensor, options: Options) -> Tensor:

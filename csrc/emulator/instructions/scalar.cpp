@@ -191,6 +191,8 @@ void add_floats(Table& table) {
   table.add("s_cmp_ngt_f32", scalar([](float a, float b) { return !(a > b); }));
   table.add("s_cmp_nlt_f32", scalar([](float a, float b) { return !(a < b); }));
   table.add("s_cmp_neq_f32", scalar([](float a, float b) { return a != b; }));
+  table.add("s_cmp_o_f32", scalar([](float a, float b) { return !std::isunordered(a, b); }));
+  table.add("s_cmp_u_f32", scalar([](float a, float b) { return std::isunordered(a, b); }));
   table.add("s_cmp_lg_f32", scalar([](float a, float b) { return a < b || a > b; }));
   table.add("s_cmp_nlg_f32", scalar([](float a, float b) { return !(a < b || a > b); }));
   // The vector unit runs these on scalar registers.

@@ -41,8 +41,8 @@ def _without_order_barriers(llvm_ir: str) -> str:
 
 
 def _without_barrier(stage: str) -> str:
-    """Triton parts a ring's read from its refill, though they take different buffers."""
-    expect(stage.count("@llvm.amdgcn.s.barrier(") == 1, "one barrier among the products")
+    """Triton may part a ring's read from its refill, though they take different buffers."""
+    expect(stage.count("@llvm.amdgcn.s.barrier(") <= 1, "at most one barrier among the products")
     return re.sub(r"^  (fence |.*@llvm\.amdgcn\.s\.barrier\().*\n", "", stage, flags=re.MULTILINE)
 
 

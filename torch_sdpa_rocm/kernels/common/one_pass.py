@@ -67,11 +67,11 @@ def _is_one_value(exact: tl.tensor, dropout: Dropout, DTYPE: tl.constexpr) -> tl
 def _would_leak(
     query: Rows, grads: tl.tensor, lacks_keys: tl.tensor, work: WorkTile, C: tl.constexpr
 ) -> tl.tensor:
-    """A bias can leave rows without keys among the others, and a zero weight stops no NaN."""
+    """A bias can leave rows without keys among the others, and a zero weight stops no NaN or Inf."""
     leaks = tl.zeros_like(lacks_keys)
     if tl.max(lacks_keys.to(tl.int32)) != 0:
         queries = load_live_rows(query, work, C.head_dim, C).to(tl.float32)
-        leaks = lacks_keys & (tl.sum(queries * 0.0, 1) + tl.sum(grads * 0.0, 1) != 0.0)
+        leaks = lacks_keys & ~(tl.sum(tl.abs(queries), 1) + tl.sum(tl.abs(grads), 1) < 2.0**60)
     return leaks
 
 
@@ -168,7 +168,7 @@ def preprocess_tile(
             flag = tl.maximum(flag, found)
             if clears:
                 sums = query_rows(dq_accum, work, work.head, first, end)
-                store_tile(sums, zero_tile(CHUNK.tile_rows, C.head_dim), sums_stride(C))
+                store_tile(sums, zero_tile(CHUNK.tile_rows, sums_stride(C)), sums_stride(C))
     return flag
 
 

@@ -78,7 +78,8 @@ def apply_bias(
     keys = first_key // C.key_alignment * C.key_alignment + tl.arange(0, C.tile_keys)
     # Reading whole vectors may pass the last visible key, though not the tensor's end. The mask
     # hides what is read there.
-    VECTOR: tl.constexpr = C.key_alignment if C.bias_layout == "aligned" else 1
+    BITS: tl.constexpr = bias.data.dtype.element_ty.primitive_bitwidth
+    VECTOR: tl.constexpr = 128 // BITS if C.bias_layout == "aligned" else 1
     readable = keys < tl.cdiv(end_key, VECTOR) * VECTOR
     if C.bias_layout == "keys":
         tile = tl.load(bias.data + keys * bias.key_stride, mask=readable, other=0)[None, :]

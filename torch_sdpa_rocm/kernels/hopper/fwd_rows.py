@@ -84,7 +84,7 @@ def _finish_rows(
     of_ones = Softmax(state.row_max, row_sum, gl.full_like(row_sum, 1.0)[:, None])
     live = row_is_live(rows, work.sequence.query_length)
     scale = softmax_scale(of.scoring, C)
-    largest = largest_weight(top, state.row_max, scale, C.adds_bias)
+    largest = largest_weight(top, state.row_max, scale, C.shifts_rows)
     surplus = largest.to(results.output.data.dtype.element_ty).to(gl.float32) - largest
     if has_sinks(results.sinks):
         sink = sink_of_head(results.sinks, work.head)
@@ -260,7 +260,7 @@ def compute_rows(
             is_first = first_key == queued.span.begin
             tile_max = gl.max(scores, 1)
             rescale = conditional_rescale(
-                gl.where(is_first, float("-inf"), row_max), tile_max, scale, C.adds_bias
+                gl.where(is_first, float("-inf"), row_max), tile_max, scale, C.shifts_rows
             )
             weights = exp_scores(rescale, scores, True)
             sums = sums_by_lane(weights, 4, 2)
