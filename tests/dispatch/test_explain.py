@@ -206,13 +206,13 @@ def test_why_no_tuned_kernel_runs(hip):
         "\n".join(lines),
         """\
 runs | runs
-fwd_pingpong takes D/Dv 64/64 or 128/128, got 96/96 | bwd_one_pass takes D/Dv 64/64 or 128/128, got 96/96
+fwd_pingpong takes D/Dv 32/32 to 256/256 in steps of 8 or 192/128, got 100/100 | bwd_one_pass takes D/Dv 32/32 to 128/128 in steps of 8, got 100/100; bwd_wide_dkdv takes D/Dv 136/136 to 256/256 in steps of 8 or 192/128, got 100/100
+fwd_hopper takes D/Dv 32/32 to 128/128 in steps of 8 or 256/256, got 192/192 | bwd_hopper takes D/Dv 32/32 to 128/128 in steps of 8 or 256/256, got 192/192
 fwd_hopper takes no fp32 | bwd_hopper takes no fp32
-fwd_hopper takes no softcap | bwd_hopper takes no softcap
-fwd_hopper takes no dropout | bwd_hopper takes no dropout
-fwd_hopper takes no scale of -1 | bwd_hopper takes no scale of -1
-runs | bwd_hopper is not expected to be faster for Sq or Sk up to 128
-fwd_hopper takes no bias; decode takes one row of bias for each key head | bwd_hopper takes no bias
+fwd_hopper takes a soft cap from 1/128 to 128, got 500 | bwd_hopper takes a soft cap from 1/128 to 128, got 500
+fwd_hopper takes no scale of -1e+35 | bwd_hopper takes no scale of -1e+35
+runs | bwd_hopper is not expected to be faster for Sk up to 128
+fwd_hopper is not expected to be faster for Sq up to 128; decode takes one row of bias for each key head | bwd_hopper is not expected to be faster for Sq up to 128
 there are no queries or no keys | there are no queries or no keys
 runs | bwd_hopper computes all of dQ, dK and dV, and not all are wanted
 runs | bwd_hopper adds up dQ in no fixed order, and deterministic algorithms are on""",
@@ -330,8 +330,8 @@ Count  Operator   Pass      Call                               B  Sq  Sk       T
     not asm: AITER has no kernel for D 64 and Dv 64 on gfx942
 1      attention  forward   bfloat16 D=64 H=1/1 causal window  1  20  20       portable
     not asm: AITER has no kernel for D 64 and Dv 64 on gfx942
-    not tuned: fwd_pingpong is not expected to be faster for Sq up to 128
+    not tuned: fwd_narrow is not expected to be faster for Sq up to 64
 1      attention  backward  bfloat16 D=64 H=1/1 causal window  1  20  20       portable
     not asm: AITER's kernels take no window_left
-    not tuned: bwd_one_pass is not expected to be faster for Sq up to 128""",
+    not tuned: bwd_few_keys is not expected to be faster for Sq up to 64""",
     )

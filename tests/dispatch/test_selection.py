@@ -58,10 +58,10 @@ gfx1250, D 64, forced None: generated fwd_bf16_d64
 gfx1250, D 64, forced asm: sdpa_rocm: backend 'asm' was forced but cannot serve this call: there is no /gfx1250/fmha_fwd_bf16/fmha_bf16_pertokenBf16_hd64_128x256.co
 gfx1250, D 64, forced generated: generated fwd_bf16_d64
 gfx1250, D 64, forced reference: reference
-gfx942, D 257, forced None: sdpa_rocm: the head dimensions of query and value must be at most 256 on a GPU, got 257 and 257
-gfx942, D 257, forced asm: sdpa_rocm: backend 'asm' was forced but cannot serve this call: AITER has no kernel for D 257 and Dv 257 on gfx942
-gfx942, D 257, forced generated: sdpa_rocm: backend 'generated' was forced but cannot serve this call: the head dimensions of query and value must be at most 256 on a GPU, got 257 and 257
-gfx942, D 257, forced reference: reference
+gfx942, D 577, forced None: sdpa_rocm: the head dimensions of query and value must be at most 576 on a GPU, got 577 and 577
+gfx942, D 577, forced asm: sdpa_rocm: backend 'asm' was forced but cannot serve this call: AITER has no kernel for D 577 and Dv 577 on gfx942
+gfx942, D 577, forced generated: sdpa_rocm: backend 'generated' was forced but cannot serve this call: the head dimensions of query and value must be at most 576 on a GPU, got 577 and 577
+gfx942, D 577, forced reference: reference
 gfx90a, D 64, forced None: sdpa_rocm: device 3 is gfx90a; the supported AMD GPUs are gfx942, gfx950, gfx1250
 gfx90a, D 64, forced asm: sdpa_rocm: backend 'asm' was forced but cannot serve this call: device 3 is gfx90a; the supported AMD GPUs are gfx942, gfx950, gfx1250
 gfx90a, D 64, forced generated: sdpa_rocm: backend 'generated' was forced but cannot serve this call: device 3 is gfx90a; the supported AMD GPUs are gfx942, gfx950, gfx1250
@@ -118,7 +118,7 @@ backend:  generated
 tier:     portable
 kernels:  fwd_bf16_d64
 declined: asm (AITER has no kernel for D 64 and Dv 64 on gfx942)
-declined: tuned (fwd_pingpong is not expected to be faster for Sq up to 128; decode is not expected to be faster for Sk up to 64)
+declined: tuned (fwd_narrow is not expected to be faster for Sq up to 64; decode is not expected to be faster for Sk up to 64)
 declined: reference (it runs only when forced)""",
     )
 
