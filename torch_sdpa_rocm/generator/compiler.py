@@ -82,7 +82,7 @@ def constants(spec: KernelSpec, chip: Chip, tiles: Tiles) -> Constants:
         head_dim=spec.head_dim,
         value_dim=spec.value_dim,
         scoring=spec.scoring,
-        # fp32 results are too exact for the rounding of a fused shift, and ALiBi's scores too large.
+        # A fused shift rounds too much for fp32 results, and for ALiBi's large scores.
         fused_exponent=spec.scoring == "folded" and spec.dtype != "fp32" and not spec.alibi,
         has_residual=_has_residual(spec, chip),
         bias_layout=spec.bias_layout,

@@ -2,7 +2,8 @@
 
 A step has two stages, with a barrier after each. The second half of the waves starts one stage
 late. So a buffer may be refilled only two stages after its last read, and a copy must be waited for
-two stages before its first. All work on memory is in the stage that multiplies, and `C.loops` says how it is arranged.
+two stages before its first. All work on memory is in the stage that multiplies, and `C.loops`
+says how it is arranged.
 """
 
 from triton.experimental import gluon
@@ -174,7 +175,7 @@ def _visit_keys(
     IN_REGISTERS: gl.constexpr = C.loops >= LATE and C.chip.async_copies == "none"
     gl.static_assert(C.stages == AHEAD - IN_REGISTERS, "the rings must hold the tiles ahead")
     scale, top, begin = softmax_scale(of.scoring, C), state.row_max, span.begin
-    firsts = (begin,)
+    firsts = (begin,)  # type: gl.tuple
     for _ in gl.static_range(AHEAD):
         firsts += (next_shown(granules, firsts[len(firsts) - 1] + C.tile_keys, span.end, C),)
 
@@ -184,7 +185,7 @@ def _visit_keys(
     keys = open_feed(key_rows(key, work, key_head, begin * 0, span.end), "keys", C)
     values = open_feed(key_rows(value, work, key_head, begin * 0, span.end), "values", C)
     unseen = span.first - begin if C.key_alignment > 1 else None
-    early_keys = (start_copy(keys, 0, begin, "keys", C, unseen),)
+    early_keys = (start_copy(keys, 0, begin, "keys", C, unseen),)  # type: gl.tuple
     queries = cdna3.buffer_load(source.data, places, live)
     for tile in gl.static_range(1, AHEAD - 1):
         early_keys += (start_copy(keys, tile, firsts[tile], "keys", C),)
@@ -235,7 +236,7 @@ def _visit_keys(
                 key_tile = read(keys, step + 2, "keys", C)
             state = Softmax(state.row_max, row_sum, total)
             following = next_shown(granules, firsts[AHEAD] + C.tile_keys, span.end, C)
-            firsts = firsts[1:] + (following,)
+            firsts = firsts[1:] + (following,)  # noqa: RUF005  (Triton has no `*`)
         await_copies(2, C)
     await_copies(0, C)
     gl.barrier()  # The output goes through the rings' memory.

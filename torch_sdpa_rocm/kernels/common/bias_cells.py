@@ -126,7 +126,7 @@ def read_cells(
         corner = cells.data + (cell * SIDE + (first & SIDE - C.tile_keys)) * SIDE
         down = (own // SIDE * SIDE * SIDE + own % SIDE * 4).to(tl.int32)
         across = columns // 4 * (4 * SIDE) + columns % 4
-        found = (tl.load(corner + down[:, None] + across[None, :], is_wanted),)
+        found = (tl.load(corner + down[:, None] + across[None, :], is_wanted),)  # type: tl.tuple
     else:
         found, down = (), (own // SIDE * 2 * SIDE + own % SIDE).to(tl.int32)
         LENGTH: tl.constexpr = C.tile_keys

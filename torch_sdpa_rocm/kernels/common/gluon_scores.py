@@ -6,9 +6,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..arguments import Batch, BiasCells, Scoring
-from .alibi import HeadAlibi, alibi_of_head
+from .alibi import alibi_of_head
 from .bias_cells import hide_by_cells
-from .dropout import HeadDropout, dropout_of_head
+from .dropout import dropout_of_head
 from .intrinsics import reciprocal
 from .schedule import WorkTile
 from .softmax import LOG2_E
@@ -19,8 +19,8 @@ class Modifiers(NamedTuple):
 
     scoring: Scoring
     cells: BiasCells
-    alibi: HeadAlibi
-    dropout: HeadDropout
+    alibi: gl.tuple  # Alibi, then HeadAlibi
+    dropout: gl.tuple  # Dropout, then HeadDropout
 
 
 @gluon.jit

@@ -40,7 +40,7 @@ WORDS_AT_ONCE = tl.constexpr(2048)
 
 
 class Extras(NamedTuple):
-    """What a call may have beyond a plain one's arguments. With `C.extras`, at least one is given."""
+    """What a call may have beyond a plain one's arguments. `C.extras` means at least one."""
 
     query: Rows
     bias: Bias
@@ -67,7 +67,7 @@ def _is_one_value(exact: tl.tensor, dropout: Dropout, DTYPE: tl.constexpr) -> tl
 def _would_leak(
     query: Rows, grads: tl.tensor, lacks_keys: tl.tensor, work: WorkTile, C: tl.constexpr
 ) -> tl.tensor:
-    """A bias can leave rows without keys among the others, and a zero weight stops no NaN or Inf."""
+    """A bias can leave any row without keys, and a zero weight stops no NaN or Inf."""
     leaks = tl.zeros_like(lacks_keys)
     if tl.max(lacks_keys.to(tl.int32)) != 0:
         queries = load_live_rows(query, work, C.head_dim, C).to(tl.float32)
@@ -84,7 +84,7 @@ def preprocess_rows(
     work: WorkTile,
     shape: Shape,
     C: tl.constexpr,
-    extras: Extras = None,
+    extras: "Extras | None" = None,
 ) -> tl.tensor:
     """Returns the tile's flag. `exact` has the deltas of `bwd_delta`, or is null."""
     rows = work.first + tl.arange(0, C.tile_rows)
@@ -111,7 +111,7 @@ def preprocess_rows(
     may_cancel = has_few_keys | (tl.abs(delta - rounded) <= noise)
     is_huge = tl.abs(logsumexps) > largest_sound_logsumexp(outputs.dtype)
     leaks = tl.zeros_like(live)
-    if C.extras:
+    if C.extras and extras is not None:
         has_bias = extras.bias.data.to(tl.int64) != 0
         has_dropout = extras.dropout.seed.to(tl.int64) != 0
         if has_dropout:

@@ -9,7 +9,7 @@ from .seqlens import padded_info
 
 
 @triton.jit
-def _work_of(number: tl.tensor, batch: Batch, cells: BiasCells) -> tl.tensor:
+def _work_of(number: tl.tensor, batch: Batch, cells: "BiasCells | None") -> tl.tensor:
     """No two sequences get the same result, so their ranks are a permutation."""
     shape = batch.shape
     known = tl.minimum(number, shape.batch - 1).to(tl.int64)
@@ -24,7 +24,7 @@ def _work_of(number: tl.tensor, batch: Batch, cells: BiasCells) -> tl.tensor:
 
 
 @triton.jit
-def rank_sequence(batch: Batch, C: tl.constexpr, cells: BiasCells = None) -> None:
+def rank_sequence(batch: Batch, C: tl.constexpr, cells: "BiasCells | None" = None) -> None:
     """One workgroup finds one sequence's place in the grid's order."""
     number = tl.program_id(0)
     own = _work_of(number + tl.arange(0, 1), batch, cells)

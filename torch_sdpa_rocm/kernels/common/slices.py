@@ -83,7 +83,7 @@ def row_products(
     WIDTH: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tensor:
-    """Of each held row with each of the stream's from `first_row` on. `tile` is a slice of those."""
+    """Of each held row with the stream's from `first_row` on. `tile` is a slice of those."""
     if C.is_wide:
         total = tl.full([C.tile_rows, C.tile_keys], 0.0, tl.float32)
         for first in tl.range(0, WIDTH // RUN * RUN, RUN, num_stages=1):

@@ -122,7 +122,7 @@ def _visit_rows(
         zero = (step.row < 0).to(gl.int32)
         all_keys, all_values = _keys_and_values(buffers, key_pair, zero, C)
         if HOLDS_KEYS:
-            left = (keys,), (values,)
+            left = (keys,), (values,)  # type: gl.tuple
         else:
             left = [in_pieces(own_keys(tile, GROUP), C.head_dim) for tile in (all_keys, all_values)]
         bias = start_bias(of, queued, step, of_scores, GROUP, C)

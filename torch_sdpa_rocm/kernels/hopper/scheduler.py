@@ -63,7 +63,7 @@ def _to_message(queued: QueuedTile, C: gl.constexpr) -> gl.tuple:
     work = queued.work
     extent = work.keys if C.is_over_keys else work.queries
     own = work.number, work.head, work.first, work.query_origin, work.key_origin, extent
-    message = own + work.sequence + queued.span
+    message = own + work.sequence + queued.span  # type: gl.tuple
     if C.has_bias:
         shown, changed, shift = queued.granules
         message += (shown, shown >> 32, changed, changed >> 32, queued.steps << 5 | shift)
