@@ -208,8 +208,10 @@ def test_two_streams_share_the_gpu(loaded):
     [
         (129, 256, {}, "open_queue fwd_hopper_bf16_d256"),
         (128, 64, {}, "fwd_bf16_d64"),
-        (129, 96, {}, "fwd_bf16_d96"),
-        (129, 64, {"softcap": 5.0}, "fwd_bf16_d64_softcap"),
+        (129, 96, {}, "open_queue fwd_hopper_bf16_d96"),
+        (129, 136, {}, "fwd_bf16_d136"),
+        (129, 64, {"softcap": 5.0}, "open_queue fwd_hopper_bf16_d64_softcap"),
+        (129, 64, {"softcap": 500.0}, "fwd_bf16_d64_softcap"),
     ],
 )
 def test_selection(loaded, rows, dim, options, kernels):
