@@ -69,3 +69,14 @@ def test_each_row(hip):
         for name, calls in CALLS.items()
     }
     assert found == documented()
+
+
+@pytest.mark.parametrize(
+    ("heads", "dim", "trains", "tier"),
+    [(2, 64, False, "portable"), (2, 64, True, "tuned"), (1, 64, False, "tuned"),
+     (2, 128, False, "tuned")],
+)  # fmt: skip
+def test_a_floating_bias_on_hopper(hip, heads, dim, trains, tier):
+    inputs = [t.requires_grad_(trains) for t in random_inputs(1, 2, 600, dim=dim)]
+    with hip.standing_in(device_of("sm_90")):
+        assert explain(*inputs, bias=SQUARE.repeat(heads, 1, 1)).tier == tier

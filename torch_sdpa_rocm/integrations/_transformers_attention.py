@@ -95,10 +95,8 @@ def _end_to_end(tensor: Tensor) -> Tensor:
     return tensor.transpose(1, 2).flatten(0, 1)
 
 
-def _with_sinks(output: Tensor, logsumexp: Tensor, sinks: Tensor) -> Tensor:
-    """One for each head, or `[B, Hq, Sq, 1]`: one for each row, which then counts as a head."""
-    if sinks.dim() != 4:
-        return apply_sinks(output, logsumexp, sinks.flatten())[0]
+def _with_sinks_of_rows(output: Tensor, logsumexp: Tensor, sinks: Tensor) -> Tensor:
+    """`[B, Hq, Sq, 1]`: each row counts as a head."""
     sinks = sinks.expand(*logsumexp.shape, 1).flatten()
     rows = output.flatten(0, 2)[None, :, None], logsumexp.flatten()[None, :, None]
     return apply_sinks(*rows, sinks)[0].view(output.shape)
@@ -147,6 +145,9 @@ def attend(
     # Eager attention drops nothing outside training, whatever the layer asks for.
     dropout = dropout if getattr(module, "training", True) else 0.0
     scores: dict[str, Any] = {"scale": scaling, "softcap": softcap, "dropout_p": dropout}
+    sinks = keywords["s_aux"] if "s_aux" in given else keywords.get("sinks")
+    if sinks is not None and sinks.dim() != 4:
+        scores["sinks"] = sinks.flatten().to(torch.promote_types(query.dtype, torch.float32))
     band = {}
     if documents is not None:  # Each has its own diagonal.
         band = {name: options.pop(name) for name in BAND if name in options}
@@ -171,9 +172,8 @@ def attend(
         if documents is not None:
             bias = _combined(as_bias(documents, band, query, key), bias)
         output, logsumexp = attention(query, key, value, bias=bias, **options, **scores)
-    sinks = keywords["s_aux"] if "s_aux" in given else keywords.get("sinks")
-    if sinks is not None:
-        output = _with_sinks(output, logsumexp, sinks)
+    if sinks is not None and sinks.dim() == 4:
+        output = _with_sinks_of_rows(output, logsumexp, sinks)
     return output.transpose(1, 2).contiguous(), None
 
 

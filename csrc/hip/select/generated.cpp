@@ -52,6 +52,13 @@ bool has_room_for_bias(const Problem& problem) {
   return BiasCells(problem, false).bytes <= std::max(kBytesOfAnyPackedBias, inputs);
 }
 
+// Such a bias is no mask, so it hides no tile. Measured on Hopper, the portable forward then wins.
+bool is_faster_in_place(const Problem& problem) {
+  return problem.gpu->architecture == "sm_90" && problem.head_dim <= 64 && problem.bias.defined() &&
+         problem.bias.is_floating_point() && used_stride(problem.bias, 1) != 0 &&
+         used_stride(problem.bias, 2) != 0;
+}
+
 // Some kinds are only for short calls. Others stand behind them, so that needs no reason.
 bool is_short_enough(const Tuned& tuned, const Problem& problem) {
   // `longest` is only the caller's word.
@@ -98,6 +105,10 @@ bool serves(const Kind& kind, const Problem& problem, const Pass& pass, const In
   }
   if (problem.keys.longest < tuned.fewest_keys) {
     return no(" is not expected to be faster for Sk up to ", tuned.fewest_keys - 1);
+  }
+  // Training gains more from the residual, which only the tuned forward keeps with a bias.
+  if (of_tests < 0 && !pass.is_backward && !pass.has_residual && is_faster_in_place(problem)) {
+    return no(" is not expected to be faster in inference with a floating bias for each head");
   }
   if (problem.bias.defined() && (problem.keys.size == 0 || !has_room_for_bias(problem))) {
     return no(" would copy a bias that is empty, or larger than both ", kBytesOfAnyPackedBias >> 20,
