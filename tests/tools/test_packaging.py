@@ -73,7 +73,7 @@ def test_installed_package_runs_a_padded_batch(wheel, tmp_path, index):
     assert where.stdout.startswith(str(site))
     arguments = "--arch", "gfx942", "--dtype", "bf16", "--head-dim", "64", "--output", tmp_path
     bundle = run("-m", "torch_sdpa_rocm", "precompile", *arguments, root=site)
-    assert "Built 9 kernels." in bundle.stdout, bundle.stderr
+    assert "Built 10 kernels." in bundle.stdout, bundle.stderr
     emulated = run(ROOT / "examples/emulated_chip.py", "gfx950", root=site)
     assert emulated.returncode == 0 and "gfx950" in emulated.stdout, emulated.stderr
 
