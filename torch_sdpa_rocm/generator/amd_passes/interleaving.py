@@ -26,7 +26,8 @@ ROLES = {
     "renaming": r"= (insertelement|extractelement|extractvalue|shufflevector)"
     r"|= (bitcast|fneg|trunc|freeze|lshr)|= getelementptr .*, i32 \d+(,|$)",
     "arithmetic": r"= (?!load|atomic|cmpxchg|(tail )?call)"
-    r"|@llvm\.(fma|fabs|c(tpop|ttz)|[su]m(in|ax)|maxnum|amdgcn\.(make|permlane|ds\.bpermute))",
+    r"|@llvm\.(fma|fabs|c(tpop|ttz)|fsh[lr]|[su]m(in|ax)|maxnum)"
+    r"|@llvm\.amdgcn\.(make|permlane|ds\.bpermute)",
 }
 
 
