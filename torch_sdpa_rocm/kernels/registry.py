@@ -45,6 +45,8 @@ class Tuned:
     fewest_keys: int = 0
     most_keys: int = 0  # 0 is no limit
     most_visible: int = 0  # keys that one row sees, unless Sq is at most 128
+    # Up to this D, the portable forward is faster with a floating bias for each head and row.
+    slow_bias_dim: int = 0
     adds_dq: bool = False  # to an fp32 buffer, in no fixed order
 
 
@@ -153,7 +155,7 @@ _RECORDS = [
     Kind("bwd_round_dq", "amd.dq_accum:bwd_round_dq", "tiles", _MOVING, depends_on=_ROWS),
 
     Kind("fwd_hopper", "hopper.fwd:fwd_hopper", "queue", "fwd_hopper",
-         tuned=replace(_ON_HOPPER, before=("open_queue",))),
+         tuned=replace(_ON_HOPPER, before=("open_queue",), slow_bias_dim=64)),
     Kind("open_queue", "hopper.open_queue:open_queue", "ranks", replace(_MOVING, warps=1),
          depends_on=()),
     Kind("bwd_hopper", "hopper.bwd:bwd_hopper", "queue", "bwd_hopper", _HEAD_BY_HEAD,

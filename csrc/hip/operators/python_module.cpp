@@ -62,7 +62,8 @@ Kind to_kind(py::handle record) {
     kind.tuned =
         Tuned{list("chips"),       list("dtypes"),    list("features"),     list("scorings"),
               list("before"),      list("after"),     list("head_dims"),    list("fewest_rows"),
-              list("fewest_keys"), list("most_keys"), list("most_visible"), list("adds_dq")};
+              list("fewest_keys"), list("most_keys"), list("most_visible"), list("slow_bias_dim"),
+              list("adds_dq")};
     TORCH_CHECK(!kind.is_backward || kind.tuned->chips.empty() || !kind.tuned->before.empty(),
                 "sdpa_rocm: ", kind.name,
                 " needs a kind before it that writes the deltas and the redo flags");

@@ -52,9 +52,9 @@ bool has_room_for_bias(const Problem& problem) {
   return BiasCells(problem, false).bytes <= std::max(kBytesOfAnyPackedBias, inputs);
 }
 
-// Such a bias is no mask, so it hides no tile. Measured on Hopper, the portable forward then wins.
-bool is_faster_in_place(const Problem& problem) {
-  return problem.gpu->architecture == "sm_90" && problem.head_dim <= 64 && problem.bias.defined() &&
+// Such a bias is no mask, so it hides no tile, and packing it gains nothing.
+bool is_faster_in_place(const Tuned& tuned, const Problem& problem) {
+  return problem.head_dim <= tuned.slow_bias_dim && problem.bias.defined() &&
          problem.bias.is_floating_point() && used_stride(problem.bias, 1) != 0 &&
          used_stride(problem.bias, 2) != 0;
 }
@@ -107,7 +107,8 @@ bool serves(const Kind& kind, const Problem& problem, const Pass& pass, const In
     return no(" is not expected to be faster for Sk up to ", tuned.fewest_keys - 1);
   }
   // Training gains more from the residual, which only the tuned forward keeps with a bias.
-  if (of_tests < 0 && !pass.is_backward && !pass.has_residual && is_faster_in_place(problem)) {
+  if (of_tests < 0 && !pass.is_backward && !pass.has_residual &&
+      is_faster_in_place(tuned, problem)) {
     return no(" is not expected to be faster in inference with a floating bias for each head");
   }
   if (problem.bias.defined() && (problem.keys.size == 0 || !has_room_for_bias(problem))) {

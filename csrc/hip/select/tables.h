@@ -36,7 +36,7 @@ using Names = std::vector<std::string>;
 struct Tuned {
   Names chips, dtypes, features, scorings, before, after;
   std::vector<std::pair<int64_t, int64_t>> head_dims;
-  int64_t fewest_rows, fewest_keys, most_keys, most_visible;
+  int64_t fewest_rows, fewest_keys, most_keys, most_visible, slow_bias_dim;
   bool adds_dq;
 };
 
