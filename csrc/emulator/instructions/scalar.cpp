@@ -163,6 +163,7 @@ void add_integers(Table& table) {
   table.add("s_bfe_u32", scalar([](u32 a, u32 where) {
               return nonzero<u32>(field(a, where & 31, field(where, 16, 7)));
             }));
+  table.add("s_pack_ll_b32_b16", scalar([](u32 a, u32 b) { return b << 16 | field(a, 0, 16); }));
   table.add("s_brev_b32", scalar([](u32 a) { return reversed_bits(a); }));
   table.add("s_bfe_i32", scalar([](i32 a, u32 where) { return extract_signed(a, where); }));
   table.add("s_bfe_i64", scalar([](i64 a, u32 where) { return extract_signed(a, where); }));

@@ -40,3 +40,19 @@ def with_declarations(llvm_ir: str) -> str:
     wanted = "declare void @llvm.fake.use(...)", "declare void @llvm.amdgcn.sched.barrier(i32)"
     missing = (line for line in wanted if line.partition("(")[0] + "(" not in llvm_ir)
     return "\n".join([llvm_ir, *missing, ""])
+
+
+def with_early_arguments(llvm_ir: str) -> str:
+    """Those that place the tile. LLVM would load each where it is used, one wait after another."""
+    header = re.search(r"^define amdgpu_kernel [^(]*\((.*)\{\n", llvm_ir, re.MULTILINE)
+    first_tile = re.compile(r"raw\.ptr\.buffer\.load|tensor\.load").search(llvm_ir)
+    if not (header and first_tile):
+        raise triton.TritonError("the LLVM IR does not have a kernel that loads a tile")
+    used = set(NAME.findall(llvm_ir, header.end(), first_tile.start()))
+    parameters = re.findall(r"(ptr addrspace\(1\)|i32|i64|float)[^,]* (%\d+)[,)]", header[1])
+    uses = (
+        f"  call void (...) @llvm.fake.use({kind} {name})\n"
+        for kind, name in parameters
+        if name in used
+    )
+    return "".join([llvm_ir[: header.end()], *uses, llvm_ir[header.end() :]])

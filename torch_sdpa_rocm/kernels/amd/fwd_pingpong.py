@@ -26,9 +26,8 @@ from ..common.gluon_scores import Modifiers, capped, of_head, softmax_scale, wit
 from ..common.gluon_softmax import masked, rescale_if_needed, scale_rows, sums_by_lane
 from ..common.mask import row_is_live
 from ..common.residual import is_given, residual_of, residual_rows
-from ..common.schedule import WorkTile, key_rows, logsumexps_of_tile, query_rows, work_tile_at
+from ..common.schedule import WorkTile, key_rows, query_rows, work_tile_at
 from ..common.sinks import sink_of_head
-from ..common.slices import from_column
 from ..common.softmax import (
     Rescale,
     Softmax,
@@ -37,10 +36,10 @@ from ..common.softmax import (
     largest_weight,
     rescale_to,
 )
-from ..common.tiles import Matrix, within
 from . import layouts
 from .feed import await_copies, land, open_feed, read, refill, start_copy
-from .products import halves, narrow, product_into, product_over
+from .fwd_rows import offsets_and_mask, store_results, store_rows
+from .products import narrow, product_into, product_over
 
 EARLY = gl.constexpr(1)  # The products end by reading the next step's K.
 LATE = gl.constexpr(2)  # K is read as it is used, which spares registers and a buffer.
@@ -60,29 +59,6 @@ def _rows(C: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def _columns(C: gl.constexpr) -> gl.tensor:
     return gl.arange(0, C.tile_keys, layouts.along(1, C))
-
-
-@gluon.jit
-def _offsets_and_mask(
-    matrix: Matrix, DIM: gl.constexpr, WIDTH: gl.constexpr, LAYOUT: gl.constexpr, C: gl.constexpr
-) -> tuple[gl.tensor, gl.tensor]:
-    rows = gl.arange(0, C.tile_rows, gl.SliceLayout(1, LAYOUT))[:, None]
-    columns = gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
-    return rows * matrix.row_stride + columns, within(rows < matrix.rows, columns, DIM)
-
-
-@gluon.jit
-def _store(matrix: Matrix, tile: gl.tensor, DIM: gl.constexpr, C: gl.constexpr) -> None:
-    """It goes through LDS, of which gfx942 has room for 128 columns."""
-    WIDTH: gl.constexpr = tile.shape[1]
-    if WIDTH > 128:
-        left, right = halves(tile, 1)
-        _store(matrix, left, 128, C)
-        _store(from_column(matrix, 128), right, DIM - 128, C)
-    else:
-        LAYOUT: gl.constexpr = layouts.in_rows(WIDTH, C)
-        offsets, mask = _offsets_and_mask(matrix, DIM, WIDTH, LAYOUT, C)
-        cdna3.buffer_store(gl.convert_layout(tile, LAYOUT), matrix.data, offsets, mask)
 
 
 @gluon.jit
@@ -181,7 +157,7 @@ def _visit_keys(
 
     source = query_rows(query, work, work.head, work.first, work.sequence.query_length)
     OF_QUERIES: gl.constexpr = layouts.operand("queries", C)
-    places, live = _offsets_and_mask(source, C.head_dim, C.head_width, OF_QUERIES, C)
+    places, live = offsets_and_mask(source, C.head_dim, C.head_width, OF_QUERIES, C)
     keys = open_feed(key_rows(key, work, key_head, begin * 0, span.end), "keys", C)
     values = open_feed(key_rows(value, work, key_head, begin * 0, span.end), "values", C)
     unseen = span.first - begin if C.key_alignment > 1 else None
@@ -262,6 +238,9 @@ def fwd_pingpong(
     shape, scale = batch.shape, softmax_scale(scoring, C)
     work = work_tile_at(gl.program_id(0), batch, batch.grid, False, C)
     sequence, head, first_row = work.sequence, work.head, work.first
+    if first_row >= sequence.query_length:  # Nothing else could use this compute unit meanwhile.
+        store_results(output, logsumexp, None, float("-inf"), work, shape, C)
+        return
     granules = granules_of(bias_cells, work, head, 1, C)
     span = key_span(sequence, first_row, C.tile_rows, C.tile_keys, C.key_alignment)
     span, steps = shown_part(span, granules, C)
@@ -284,16 +263,13 @@ def fwd_pingpong(
     DTYPE: gl.constexpr = output.data.dtype.element_ty
     largest = largest_weight(top, state.row_max, scale, True)
     surplus = narrow(largest, DTYPE, C).to(gl.float32) - largest
-    rows = first_row + _rows(C)
-    is_live, sink = row_is_live(rows, sequence.query_length), sink_of_head(sinks, head)
+    is_live = row_is_live(first_row + _rows(C), sequence.query_length)
+    sink = sink_of_head(sinks, head)
     exact, row_logsumexps = finish_softmax(state, scale, is_live, surplus, sink)
     rounded = exact.to(DTYPE)
-    _store(query_rows(output, work, head, first_row, work.queries), rounded, C.value_dim, C)
-    gl.store(
-        logsumexps_of_tile(logsumexp, work, shape) + _rows(C), row_logsumexps, rows < work.queries
-    )
+    store_results(output, logsumexp, rounded, row_logsumexps, work, shape, C)
     if is_given(residual):
-        _store(
+        store_rows(
             residual_rows(residual, work, first_row, shape, C),
             residual_of(exact, rounded),
             C.value_dim,
