@@ -12,11 +12,12 @@ PACES = {
     ("mfma", 4): Pace(gap=3, result=1, read=3, cover=2),
     ("wmma", 3): Pace(gap=4, result=3, read=4, cover=2, linger=1),
 }
-# A wave that has its SIMD to itself must hide all of a read's latency.
+# A wave that has its SIMD to itself must hide all of a read's latency, and a step's stores all
+# follow its last barrier.
 PACES_OF_WIDE = {
-    ("mfma", 3): Pace(gap=2, result=2, read=6, cover=4),
-    ("mfma", 4): Pace(gap=2, result=2, read=7, cover=2),
-    ("wmma", 3): Pace(gap=3, result=2, read=8, cover=2),
+    ("mfma", 3): Pace(gap=2, result=3, read=5, cover=10),
+    ("mfma", 4): Pace(gap=2, result=3, read=7, cover=16),
+    ("wmma", 3): Pace(gap=3, result=2, read=8, cover=12),
 }
 
 
