@@ -33,6 +33,9 @@ def ours(inputs: Inputs) -> Runner:
         "dropout_p": shape.dropout,
         "sinks": inputs.sinks,
     }
+    if shape.alibi:
+        exponents = torch.arange(1, shape.heads + 1, device=inputs.query.device) / shape.heads
+        options["alibi_slopes"] = 256**-exponents
     if shape.given_as == "packed":
         return on_packed(partial(torch_sdpa_rocm.varlen_attention, **options), inputs)
     options["bias"] = inputs.bias

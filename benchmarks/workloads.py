@@ -38,6 +38,7 @@ class Workload:
     softcap: float | None = None
     window_left: int | None = None
     sinks: bool = False
+    alibi: bool = False  # No peer is given it, so it is only modelled.
     # How our operator learns of the sequences. Each peer is told in the way that suits it.
     given_as: Literal["lengths", "mask", "packed", "pages"] = "lengths"
 

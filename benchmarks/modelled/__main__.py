@@ -9,6 +9,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from ..workloads import WORKLOADS, Workload
 from . import contenders, validation
 from .costs import write_costs
 from .passes import OUR_GUARDS, Pass
+from .ratios import RATIOS
 
 BY_NAME = {workload.name: workload for workload in (*WORKLOADS, *LAYERS)}
 CONTENDERS = {"aiter": contenders.aiter, "ours": contenders.ours, "portable": contenders.portable}
@@ -84,6 +86,22 @@ def _figures(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
                 yield from _figures_of(workload, direction, arguments)
 
 
+def _ratios(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    @cache
+    def rates(workload: Workload, direction: str) -> list[float]:
+        modelled = Pass(workload, direction == "backward")
+        return [modelled.model(chip, contenders.ours).rate for chip in arguments.arch]
+
+    _heading("Chip", "Case", "Pass", "With", "Without", "Ratio")
+    for name in arguments.ratios or RATIOS:
+        for direction in arguments.passes:
+            both = (rates(workload, direction) for workload in RATIOS[name])
+            for chip, rate, baseline in zip(arguments.arch, *both, strict=True):
+                place = {"chip": chip, "case": name, "pass": direction}
+                _row(*place.values(), f"{rate:.0f}", f"{baseline:.0f}", f"{rate / baseline:.2f}")
+                yield place | {"rate": rate, "baseline": baseline}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.modelled", description=__doc__)
     parser.add_argument("--arch", nargs="+", choices=AMD_ARCHITECTURES, default=AMD_ARCHITECTURES)
@@ -98,21 +116,32 @@ def main() -> None:
         help="instead, check the model against published figures, at these lengths or at all",
     )
     parser.add_argument(
+        "--ratios",
+        nargs="*",
+        choices=RATIOS,
+        help="instead, model what these head sizes and features cost, or all of them",
+    )
+    parser.add_argument(
         "--costs", action="store_true", help="instead, rewrite the selector's table of costs"
     )
     parser.add_argument("--output", type=Path, default=Path("benchmark-results"), metavar="DIR")
     arguments = parser.parse_args()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would log each start and stop.
 
-    validates = arguments.validate is not None
+    if arguments.validate is not None:
+        name, model = "validation", _checks
+    elif arguments.ratios is not None:
+        name, model = "ratios", _ratios
+    else:
+        name, model = "modelled", _figures
     try:
         if arguments.costs:
             return write_costs()
         arguments.output.mkdir(parents=True, exist_ok=True)
-        results = list((_checks if validates else _figures)(arguments))
+        results = list(model(arguments))
     except contenders.NotServed:
         sys.exit("This needs AITER's files: set AITER_ASM_DIR to a checkout's hsa folder.")
-    path = arguments.output / ("validation.json" if validates else "modelled.json")
+    path = arguments.output / f"{name}.json"
     report = {"source": "modelled", "compiler": compiler_identity(), "results": results}
     path.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
     if failures := [result["failure"] for result in results if result.get("failure")]:

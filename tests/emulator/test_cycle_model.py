@@ -187,6 +187,11 @@ def test_the_tuned_kernels_keep_their_modelled_share(tmp_path):
         assert main["lds_conflict_share"] < 0.05
 
 
+def test_a_feature_is_modelled_beside_the_same_call_without_it(tmp_path):
+    (ratio,) = modelled(tmp_path, "--ratios", "alibi", "--pass", "forward")
+    assert 0.7 < ratio["rate"] / ratio["baseline"] < 0.95
+
+
 def test_gfx942_is_compared_with_aiters_default_rounding_which_is_faster_than_ours():
     program = """
         from benchmarks.modelled.contenders import aiter, aiter_as_we_load_it

@@ -238,14 +238,15 @@ def fwd_pingpong(
     shape, scale = batch.shape, softmax_scale(scoring, C)
     work = work_tile_at(gl.program_id(0), batch, batch.grid, False, C)
     sequence, head, first_row = work.sequence, work.head, work.first
-    if first_row >= sequence.query_length:  # Nothing else could use this compute unit meanwhile.
-        store_results(output, logsumexp, None, float("-inf"), work, shape, C)
-        return
     granules = granules_of(bias_cells, work, head, 1, C)
+    no_key = gl.full([C.tile_rows], float("-inf"), gl.float32, layouts.along(0, C))
+    if first_row >= sequence.query_length:  # Loads after these stores are no longer scalar ones.
+        store_results(output, logsumexp, None, no_key, work, shape, C)
+        return
     span = key_span(sequence, first_row, C.tile_rows, C.tile_keys, C.key_alignment)
     span, steps = shown_part(span, granules, C)
     state = Softmax(
-        gl.full([C.tile_rows], float("-inf"), gl.float32, layouts.along(0, C)),
+        no_key,
         gl.zeros_like(_sums_by_lane(_zeros(C.tile_keys, C), C)),
         _zeros(C.value_width, C),
     )

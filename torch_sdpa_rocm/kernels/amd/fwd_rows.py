@@ -55,4 +55,5 @@ def store_results(
     else:
         store_rows(matrix, rounded, C.value_dim, C)
     rows = gl.arange(0, C.tile_rows, layouts.along(0, C))
-    gl.store(logsumexps_of_tile(logsumexp, work, shape) + rows, row_logsumexps, rows < matrix.rows)
+    first = logsumexps_of_tile(logsumexp, work, shape)
+    cdna3.buffer_store(row_logsumexps, first, rows, rows < matrix.rows)

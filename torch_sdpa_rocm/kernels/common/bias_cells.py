@@ -59,9 +59,10 @@ def shown_granules(cells: BiasCells, elements: tl.tensor) -> tl.tensor:
     """Of each batch element's first head, in a sample of its runs."""
     SAMPLES: tl.constexpr = 16
     words = cells.granules.to(tl.pointer_type(tl.uint64)) + 2 * elements * cells.heads * cells.runs
-    count = tl.zeros(elements.shape, tl.int32)
-    for sample in tl.static_range(SAMPLES):
-        count += count_ones(tl.load(words + 2 * (sample * cells.runs // SAMPLES)))
+    count = count_ones(tl.load(words))
+    if cells.runs > 1:
+        for sample in tl.static_range(1, SAMPLES):
+            count += count_ones(tl.load(words + 2 * (sample * cells.runs // SAMPLES)))
     return count
 
 

@@ -90,6 +90,18 @@ def _pack_floats(
 
 
 @triton.jit
+def _gathered(tile: tl.tensor, halves: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """A product with powers of two gathers each 16 bits, whichever lanes hold them."""
+    ones, across = tl.where(tile != 0, 1.0, 0.0).to(tl.float16), tl.arange(0, LENGTH)[:, None]
+    exponents = tl.where(across >> 4 == halves, (across & 15) + 15 << 10, 0)
+    powers = exponents.to(tl.int16).to(tl.float16, bitcast=True)
+    # From 2^23 on, an fp32's low bits count the ones.
+    total = tl.full([SIDE, 4 * STEPS], 2.0**23, tl.float32)
+    total = tl.dot(tl.trans(ones) if C.is_over_keys else ones, powers, total)
+    return total.to(tl.int32, bitcast=True) & 0xFFFF
+
+
+@triton.jit
 def _pack_bits(
     bias: Bias,
     cells: BiasCells,
@@ -99,23 +111,21 @@ def _pack_bits(
     first_step: tl.tensor,
     C: tl.constexpr,
 ) -> tl.tensor:
-    """A product with powers of two gathers each 16 bits, whichever lanes hold them."""
-    tile, _ = _load(bias, batch, run, first_step, C)
-    ones = tl.where(tile != 0, 1.0, 0.0).to(tl.float16)
-    across, halves = tl.arange(0, LENGTH)[:, None], tl.arange(0, 4 * STEPS)[None, :]
-    exponents = tl.where(across >> 4 == halves, (across & 15) + 15 << 10, 0)
-    powers = exponents.to(tl.int16).to(tl.float16, bitcast=True)
-    # From 2^23 on, an fp32's low bits count the ones.
-    total = tl.full([SIDE, 4 * STEPS], 2.0**23, tl.float32)
-    total = tl.dot(tl.trans(ones) if C.is_over_keys else ones, powers, total)
-    packed = total.to(tl.int32, bitcast=True) & 0xFFFF
+    halves = tl.arange(0, 4 * STEPS)[None, :]
+    rows, keys = _counts(bias, batch)
+    if C.bias_layout == "keys" and not C.is_over_keys:
+        bits = tl.arange(0, 16)[:, None]
+        across = first_step * SIDE + halves * 16 + bits
+        is_kept = tl.load(bias.data + across * bias.key_stride, across < keys, 0) != 0
+        packed = tl.sum(tl.where(is_kept, 1 << bits, 0), 0, keep_dims=True)
+    else:
+        packed = _gathered(_load(bias, batch, run, first_step, C)[0], halves, C)
 
     own, steps = tl.arange(0, SIDE)[:, None], first_step + halves // 4
     words = (_cell_at(cells, pair, run, steps) * 2 + halves // 2 % 2) * SIDE + own
     places = cells.data.to(tl.pointer_type(tl.int16)) + (words * 2 + halves % 2)
     tl.store(places, packed.to(tl.int16), steps < cells.steps)
 
-    rows, keys = _counts(bias, batch)
     own_count, length = (keys, rows) if C.is_over_keys else (rows, keys)
     count = tl.minimum(tl.maximum(length - first_step * SIDE - halves * 16, 0), 16)
     possible = tl.where(run * SIDE + own < own_count, (1 << count) - 1, 0)
