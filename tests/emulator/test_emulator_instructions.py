@@ -51,6 +51,17 @@ def test_a_signed_field_of_64_bits():
     assert run_assembly("gfx942", body)[0] == -25 - 1
 
 
+def test_two_low_halves_are_packed():
+    body = f"""
+        s_mov_b32 s8, 0x1234abcd
+        s_mov_b32 s9, 0xffff0567
+        s_pack_ll_b32_b16 s8, s8, s9
+        v_mov_b32 v2, s8
+        {STORE}
+    """
+    assert run_assembly("gfx942", body)[0] == 0x0567ABCD
+
+
 def test_division_is_ieee_over_the_whole_range():
     special = torch.tensor(
         [0, -0.0, math.inf, math.nan, 1e-45, 1e-39, 3e38, -1, 2.0**-126, 2.0**127]

@@ -41,6 +41,8 @@ def test_the_rewrites_take_effect(chip):
         text.count("call void @llvm.amdgcn.s.barrier(") for text in (unhinted(chip)[0], hinted)
     ]
     assert barriers[0] - barriers[1] in {"gfx942": [1], "gfx950": [0], "gfx1250": [0, 1]}[chip]
+    entry = hinted.partition("define amdgpu_kernel")[2].splitlines()[1:31]
+    assert all(re.search(r"fake\.use\(.* %\d+\)", line) for line in entry)
     (attributes,) = re.findall(r"^attributes #0 .*", hinted, re.MULTILINE)
     assert re.findall(r'agpr-alloc"="(.*?)"', attributes) == ["0"]
     assert "-packed-fp32-ops" in attributes
@@ -66,6 +68,7 @@ def test_the_rewrites_take_effect(chip):
         ("gfx950", "raw.ptr.buffer.load", "other", "copies among"),
         ("gfx1250", "tensorcnt(i16 2)", "tensorcnt(i16 0)", "waits for copies"),
         ("gfx950", "amdgpu_kernel", "other", "one kernel"),
+        ("gfx942", " inreg ", " inreg, ", "arguments that place"),
         ("gfx950", "attributes #0", "attributes #99", "the kernel's attributes"),
         ("gfx950", "= getelementptr", "= call ptr @other", "instructions that can be moved"),
         ("gfx950", "#0 = {", '#0 = { "target-features"="+xnack"', "room for"),

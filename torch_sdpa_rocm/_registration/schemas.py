@@ -20,13 +20,8 @@ WITH_RESIDUAL = {
     ),
 }
 PAGED = torch.ops.sdpa_rocm.paged_attention.default
-DIFFERENTIABLE = (
-    "query",
-    "key",
-    "value",
-    "bias",
-    "sinks",
-)  # in the order of `wanted` and the gradients
+# In the order of `wanted` and of the gradients.
+DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks")
 
 
 def check_memory(operator: Any, named: dict[str, Any]) -> None:

@@ -4,6 +4,11 @@ from dataclasses import dataclass, replace
 
 from .chips import Chip
 
+# The ways to arrange a step of `amd/fwd_pingpong.py`, which `Constants.loops` chooses among.
+EARLY = 1  # The products end by reading the next step's K.
+LATE = 2  # K is read as it is used, which spares registers and a buffer.
+ALONE = 3  # As that, for one wave to a SIMD: its products hide its own exponentials.
+
 
 @dataclass(frozen=True)
 class Constants:

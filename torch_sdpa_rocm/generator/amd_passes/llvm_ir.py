@@ -36,23 +36,20 @@ def with_attributes(llvm_ir: str, attributes: dict[str, str | None]) -> str:
 
 
 def with_declarations(llvm_ir: str) -> str:
-    """Of what `interleaving.py` calls."""
+    """Of what the rewrites call."""
     wanted = "declare void @llvm.fake.use(...)", "declare void @llvm.amdgcn.sched.barrier(i32)"
     missing = (line for line in wanted if line.partition("(")[0] + "(" not in llvm_ir)
     return "\n".join([llvm_ir, *missing, ""])
 
 
 def with_early_arguments(llvm_ir: str) -> str:
-    """Those that place the tile. LLVM would load each where it is used, one wait after another."""
-    header = re.search(r"^define amdgpu_kernel [^(]*\((.*)\{\n", llvm_ir, re.MULTILINE)
-    first_tile = re.compile(r"raw\.ptr\.buffer\.load|tensor\.load").search(llvm_ir)
-    if not (header and first_tile):
-        raise triton.TritonError("the LLVM IR does not have a kernel that loads a tile")
-    used = set(NAME.findall(llvm_ir, header.end(), first_tile.start()))
-    parameters = re.findall(r"(ptr addrspace\(1\)|i32|i64|float)[^,]* (%\d+)[,)]", header[1])
-    uses = (
-        f"  call void (...) @llvm.fake.use({kind} {name})\n"
-        for kind, name in parameters
-        if name in used
-    )
-    return "".join([llvm_ir[: header.end()], *uses, llvm_ir[header.end() :]])
+    """Those that place the first tile. LLVM would load each at its use, one wait after another."""
+    header, load = r"^define amdgpu_kernel [^(]*\((.*){\n", r"\.(ptr\.buffer|tensor)\.load"
+    found = re.search(f"{header}((?s:.*?)){load}", llvm_ir, re.MULTILINE)
+    expect(found, "a kernel that loads a tile")
+    assert found
+    parameters = re.findall(r"(ptr addrspace\(1\)|i32|i64|float)[^,]* (%\d+)[,)]", found[1])
+    used = set(NAME.findall(found[2])) & {name for _, name in parameters}
+    expect(used, "arguments that place its tile")
+    uses = (f"  call void (...) @llvm.fake.use({t} {n})\n" for t, n in parameters if n in used)
+    return "".join([llvm_ir[: found.start(2)], *uses, llvm_ir[found.start(2) :]])

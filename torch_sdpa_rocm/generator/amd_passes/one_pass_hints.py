@@ -4,7 +4,14 @@ import re
 
 from ...kernels.constants import Constants
 from .interleaving import ROLES, Pace, interleaved
-from .llvm_ir import UNPACKED, expect, with_attributes, with_declarations, with_early_arguments, with_names
+from .llvm_ir import (
+    UNPACKED,
+    expect,
+    with_attributes,
+    with_declarations,
+    with_early_arguments,
+    with_names,
+)
 
 # By the version of the matrix instruction. These are the fastest on the cycle model.
 PACES = {

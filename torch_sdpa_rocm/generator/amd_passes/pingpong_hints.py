@@ -8,16 +8,22 @@ import re
 
 import triton
 
-from ...kernels.constants import Constants
+from ...kernels.constants import ALONE, EARLY, Constants
 from ..installed_triton import triton_version
 from .interleaving import ROLES, Pace, interleaved
-from .llvm_ir import UNPACKED, expect, with_attributes, with_declarations, with_early_arguments, with_names
+from .llvm_ir import (
+    UNPACKED,
+    expect,
+    with_attributes,
+    with_declarations,
+    with_early_arguments,
+    with_names,
+)
 
 REGION_END = re.compile(r"^(?=.*call void @llvm\.amdgcn\.sched\.barrier|  br )", re.MULTILINE)
 READ, COPY, PRODUCT = (
     re.compile(f"^  .*(?:{ROLES[role]})", re.MULTILINE) for role in ("read", "fetch", "product")
 )
-EARLY, ALONE = 1, 3  # as in kernels/amd/fwd_pingpong.py
 
 
 def _pace(C: Constants) -> Pace:
@@ -80,4 +86,4 @@ def with_hints(llvm_ir: str, C: Constants) -> str:
         waits = sorted(re.findall(r"call .*wait\.tensorcnt\(i16 (\d+)", llvm_ir))
         expect(waits == ["0", "2", "2"], "the kernel's own counts in its waits for copies")
     llvm_ir = _scheduled(with_names(_without_order_barriers(llvm_ir)), C)
-    return with_attributes(with_early_arguments(llvm_ir), _attributes(llvm_ir, C))
+    return with_early_arguments(with_attributes(llvm_ir, _attributes(llvm_ir, C)))

@@ -10,6 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.amd import cdna3, warp_pipeline_stage
 
+from .. import constants
 from ..arguments import Alibi, Batch, BiasCells, Dropout, Residual, Rows, Scoring, Sinks, symbol_of
 from ..common.alibi import add_alibi
 from ..common.bias_cells import (
@@ -41,9 +42,7 @@ from .feed import await_copies, land, open_feed, read, refill, start_copy
 from .fwd_rows import offsets_and_mask, store_results, store_rows
 from .products import narrow, product_into, product_over
 
-EARLY = gl.constexpr(1)  # The products end by reading the next step's K.
-LATE = gl.constexpr(2)  # K is read as it is used, which spares registers and a buffer.
-ALONE = gl.constexpr(3)  # As that, for one wave to a SIMD: its products hide its own exponentials.
+EARLY, LATE, ALONE = map(gl.constexpr, (constants.EARLY, constants.LATE, constants.ALONE))
 
 
 @gluon.jit
