@@ -188,6 +188,10 @@ void add_floats(Table& table) {
   table.add("s_cvt_u32_f32", scalar([](float a) { return to_uint32(a); }));
   table.add("s_cmp_lt_f32", scalar([](float a, float b) { return a < b; }));
   table.add("s_cmp_gt_f32", scalar([](float a, float b) { return a > b; }));
+  table.add("s_cmp_le_f32", scalar([](float a, float b) { return a <= b; }));
+  table.add("s_cmp_ge_f32", scalar([](float a, float b) { return a >= b; }));
+  table.add("s_cmp_nle_f32", scalar([](float a, float b) { return !(a <= b); }));
+  table.add("s_cmp_nge_f32", scalar([](float a, float b) { return !(a >= b); }));
   table.add("s_cmp_eq_f32", scalar([](float a, float b) { return a == b; }));
   table.add("s_cmp_ngt_f32", scalar([](float a, float b) { return !(a > b); }));
   table.add("s_cmp_nlt_f32", scalar([](float a, float b) { return !(a < b); }));

@@ -106,10 +106,10 @@ bool serves(const Kind& kind, const Problem& problem, const Pass& pass, const In
   if (problem.keys.longest < tuned.fewest_keys) {
     return no(" is not expected to be faster for Sk up to ", tuned.fewest_keys - 1);
   }
-  // Training gains more from the residual, which only the tuned forward keeps with a bias.
+  // A tuned backward repays it, and with a bias only the tuned forward keeps the residual for that.
   if (of_tests < 0 && !pass.is_backward && !pass.has_residual &&
       is_faster_in_place(tuned, problem)) {
-    return no(" is not expected to be faster in inference with a floating bias for each head");
+    return no(" is not expected to be faster with a floating bias for each head and row");
   }
   if (problem.bias.defined() && (problem.keys.size == 0 || !has_room_for_bias(problem))) {
     return no(" would copy a bias that is empty, or larger than both ", kBytesOfAnyPackedBias >> 20,
