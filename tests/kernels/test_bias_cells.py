@@ -18,6 +18,12 @@ pytestmark = pytest.mark.skipif(triton_version() < (3, 7), reason="the kernels n
 every_chip = pytest.mark.parametrize("chip", AMD_ARCHITECTURES)
 
 
+def pytest_generate_tests(metafunc):
+    if "bias_dtype" in metafunc.fixturenames:
+        others = [torch.bool, torch.bfloat16, torch.float32] * metafunc.config.getoption("full")
+        metafunc.parametrize("bias_dtype", [torch.float16, *others], ids=str)
+
+
 def products_with(chip, bias):
     """In forward and in backward."""
     inputs = random_inputs(queries=SIZE)
@@ -48,6 +54,24 @@ def test_a_mask_costs_what_it_keeps(chip, name, is_bool):
     found, whole = (products_with(chip, mask) for mask in masks)
     # Forward multiplies one more tile of keys than it weighs.
     assert (found / whole - share).abs().max() < 0.04
+
+
+@every_chip
+@pytest.mark.parametrize("layout", ["keys", "aligned", "strided"])
+@pytest.mark.sampled
+def test_each_kernel_that_packs(chip, layout, bias_dtype):
+    dtype = torch.float16 if bias_dtype == torch.float16 else torch.bfloat16
+    inputs = random_inputs(queries=SIZE - 16, dtype=dtype)
+    kept = torch.rand(SIZE - 16, SIZE - 16) > 0.3
+    kept[:, 128:320], kept[:, 384:640] = False, True
+    bias = torch.where(kept, torch.randn(kept.shape), -INF).to(bias_dtype)
+    bias = kept if bias_dtype == torch.bool else bias
+    bias = {"keys": bias[:1], "aligned": bias, "strided": bias.T.contiguous().T}[layout]
+    with emulate(chip) as emulation, without_redoing(emulation):
+        check_call(*inputs, bias=bias)
+        check_gradients(*inputs, NAMES, bias=bias, spoils_keyless_rows=False)
+    packed = {run.kernel for run in emulation._stream.launches if "pack_bias" in run.kernel}
+    assert len(packed) == 2 and all(layout in name for name in packed)
 
 
 @every_chip

@@ -52,6 +52,7 @@ void add_comparisons(Table& table) {
   add_type<i32>(table, "i32");
   add_type<u64>(table, "u64");
   add_type<i64>(table, "i64");
+  add_type<Half>(table, "f16");
   add_type<float>(table, "f32");
   table.add("v_cmp_lg_f32", lanewise([](float a, float b) { return a < b || a > b; }));
   // These hold for a NaN too.
