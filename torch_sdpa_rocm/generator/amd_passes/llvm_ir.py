@@ -20,7 +20,7 @@ def with_names(llvm_ir: str) -> str:
     return NAME.sub(lambda name: f"%v{name[0][1:]}" if name[0] in numbered else name[0], llvm_ir)
 
 
-def with_attributes(llvm_ir: str, attributes: dict[str, str | None]) -> str:
+def _with_attributes(llvm_ir: str, attributes: dict[str, str | None]) -> str:
     """Of the kernel. They replace Triton's, and None removes one."""
     numbers = re.findall(r"^define amdgpu_kernel .*\) .*?#(\d+)", llvm_ir, re.MULTILINE)
     expect(len(numbers) == 1, "one kernel")
@@ -35,14 +35,14 @@ def with_attributes(llvm_ir: str, attributes: dict[str, str | None]) -> str:
     return f"{before}{start}{own}\n{after}"
 
 
-def with_declarations(llvm_ir: str) -> str:
+def _with_declarations(llvm_ir: str) -> str:
     """Of what the rewrites call."""
     wanted = "declare void @llvm.fake.use(...)", "declare void @llvm.amdgcn.sched.barrier(i32)"
     missing = (line for line in wanted if line.partition("(")[0] + "(" not in llvm_ir)
     return "\n".join([llvm_ir, *missing, ""])
 
 
-def with_early_arguments(llvm_ir: str) -> str:
+def _with_early_arguments(llvm_ir: str) -> str:
     """Those that place the first tile. LLVM would load each at its use, one wait after another."""
     header, load = r"^define amdgpu_kernel [^(]*\((.*){\n", r"\.(ptr\.buffer|tensor)\.load"
     found = re.search(f"{header}((?s:.*?)){load}", llvm_ir, re.MULTILINE)
@@ -53,3 +53,8 @@ def with_early_arguments(llvm_ir: str) -> str:
     expect(used, "arguments that place its tile")
     uses = (f"  call void (...) @llvm.fake.use({t} {n})\n" for t, n in parameters if n in used)
     return "".join([llvm_ir[: found.start(2)], *uses, llvm_ir[found.start(2) :]])
+
+
+def finished(llvm_ir: str, attributes: dict[str, str | None]) -> str:
+    """The rewrites that every tuned kernel ends with."""
+    return _with_declarations(_with_early_arguments(_with_attributes(llvm_ir, attributes)))

@@ -4,14 +4,7 @@ import re
 
 from ...kernels.constants import Constants
 from .interleaving import ROLES, Pace, interleaved
-from .llvm_ir import (
-    UNPACKED,
-    expect,
-    with_attributes,
-    with_declarations,
-    with_early_arguments,
-    with_names,
-)
+from .llvm_ir import UNPACKED, expect, finished, with_names
 
 # By the version of the matrix instruction. These are the fastest on the cycle model.
 PACES = {
@@ -59,5 +52,4 @@ def with_hints(llvm_ir: str, C: Constants) -> str:
     expect(places, "a block of matrix products")
     for place in places:
         blocks[place] = _interleaved_block(blocks[place], pace)
-    text = with_early_arguments(with_declarations("\n\n".join(blocks)))
-    return with_attributes(text, UNPACKED | {"amdgpu-sched-strategy": None})
+    return finished("\n\n".join(blocks), UNPACKED | {"amdgpu-sched-strategy": None})

@@ -11,14 +11,7 @@ import triton
 from ...kernels.constants import ALONE, EARLY, Constants
 from ..installed_triton import triton_version
 from .interleaving import ROLES, Pace, interleaved
-from .llvm_ir import (
-    UNPACKED,
-    expect,
-    with_attributes,
-    with_declarations,
-    with_early_arguments,
-    with_names,
-)
+from .llvm_ir import UNPACKED, expect, finished, with_names
 
 REGION_END = re.compile(r"^(?=.*call void @llvm\.amdgcn\.sched\.barrier|  br )", re.MULTILINE)
 READ, COPY, PRODUCT = (
@@ -63,7 +56,7 @@ def _scheduled(llvm_ir: str, C: Constants) -> str:
     expect(COPY.search(stage) or C.chip.async_copies == "tensor", "copies among the products")
     first, *lines, last = (stage if C.loops == EARLY else _without_barrier(stage)).splitlines()
     regions[places[0]] = "\n".join([first, *interleaved(lines, _pace(C)), last, ""])
-    return with_declarations("".join(regions))
+    return "".join(regions)
 
 
 def _attributes(llvm_ir: str, C: Constants) -> dict[str, str | None]:
@@ -86,4 +79,4 @@ def with_hints(llvm_ir: str, C: Constants) -> str:
         waits = sorted(re.findall(r"call .*wait\.tensorcnt\(i16 (\d+)", llvm_ir))
         expect(waits == ["0", "2", "2"], "the kernel's own counts in its waits for copies")
     llvm_ir = _scheduled(with_names(_without_order_barriers(llvm_ir)), C)
-    return with_early_arguments(with_attributes(llvm_ir, _attributes(llvm_ir, C)))
+    return finished(llvm_ir, _attributes(llvm_ir, C))
