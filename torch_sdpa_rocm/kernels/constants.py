@@ -46,6 +46,12 @@ class Constants:
     adds_dq: bool = True  # by atomics, if it is over keys
     is_redo: bool = False  # It follows a one-pass kernel, and seldom has work.
     unshuffles: bool = False
+    restores_tanh: bool = False  # in the row's maximum, once its loop has ended
+
+    @property
+    def lowers_tanh(self) -> bool:
+        """To `(tanh - 1) / 2`, which spares an instruction. A floating bias would round it."""
+        return self.restores_tanh and self.scoring == "softcap" and not self.adds_bias
 
     @property
     def interleaves_residual(self) -> bool:

@@ -259,9 +259,10 @@ def fwd_pingpong(
 
     joined = gl.convert_layout(gl.sum(state.row_sum, 1), layouts.along(0, C), assert_trivial=True)
     total = state.weighted_values
-    state = Softmax(state.row_max, joined, total * dropout.rescale if C.dropout else total)
-    DTYPE: gl.constexpr = output.data.dtype.element_ty
     largest = largest_weight(top, state.row_max, scale, True)
+    row_max = state.row_max + 0.5 if C.lowers_tanh else state.row_max
+    state = Softmax(row_max, joined, total * dropout.rescale if C.dropout else total)
+    DTYPE: gl.constexpr = output.data.dtype.element_ty
     surplus = narrow(largest, DTYPE, C).to(gl.float32) - largest
     is_live = row_is_live(first_row + _rows(C), sequence.query_length)
     sink = sink_of_head(sinks, head)

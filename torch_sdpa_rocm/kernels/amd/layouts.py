@@ -59,7 +59,10 @@ def in_lds(name: str, C: Constants) -> gl.constexpr:
         # One copy fills 1 KiB with no gap, so the rows in it are not neighbours.
         far = min(len(keys), 6)
         near = far - len(powers(512 // width))
-        bases = columns + keys[near:far] + keys[:near] + keys[far:]
+        inside = columns + keys[near:far]
+        if name == "keys" and near < 4:  # The padding alone would not part a read's 16 keys.
+            inside = columns[: 3 + near] + keys[near:4] + columns[3 + near :] + keys[4:far]
+        bases = inside + keys[:near] + keys[far:]
         padding = 8 if name == "keys" else 32
         return gl.PaddedSharedLayout([[512, padding]], bases, [], [C.tile_keys, width])
     if name == "keys":

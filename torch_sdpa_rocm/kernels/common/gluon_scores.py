@@ -36,7 +36,11 @@ def of_head(
 @gluon.jit
 def _factor(scoring: Scoring, C: gl.constexpr) -> gl.tensor:
     """Which makes logits of what `capped` gives."""
-    return scoring.softcap if C.scoring == "softcap" else scoring.scale
+    if C.lowers_tanh:
+        factor = 2.0 * scoring.softcap
+    else:
+        factor = scoring.softcap if C.scoring == "softcap" else scoring.scale
+    return factor
 
 
 @gluon.jit
@@ -50,7 +54,10 @@ def capped(products: gl.tensor, scoring: Scoring, C: gl.constexpr) -> gl.tensor:
     """The tanh alone. Its error is absolute, so the selector admits only small caps."""
     if C.scoring == "softcap":
         powers = gl.exp2(products * (2.0 * LOG2_E * scoring.scale / scoring.softcap))
-        products = gl.fma(reciprocal(powers + 1.0, C), -2.0, 1.0)
+        if C.lowers_tanh:
+            products = reciprocal(-1.0 - powers, C)
+        else:
+            products = gl.fma(reciprocal(powers + 1.0, C), -2.0, 1.0)
     return products
 
 
