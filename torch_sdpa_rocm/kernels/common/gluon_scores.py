@@ -77,10 +77,10 @@ def with_bias(
     LANE_BITS: gl.constexpr,
     C: gl.constexpr,
 ) -> gl.tensor:
-    scores = without_bias(scores, scoring, C)
-    if C.adds_bias:
-        scores += cells[0].to(gl.float32)
+    if C.adds_bias:  # LLVM would share a product with `without_bias`, and not fuse it.
+        scores = gl.fma(scores, _factor(scoring, C), cells[0].to(gl.float32))
     else:
+        scores = without_bias(scores, scoring, C)
         columns = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
         scores = hide_by_cells(scores, cells, first, columns, LANE_BITS)
     return scores
