@@ -20,6 +20,7 @@ LAYERS = (
     Workload("model-short-128", 256, 12, 12, 128, 64, padded=True),
     replace(_PADDED, name="model-key-mask", queries=_PADDED.length, given_as="mask"),
     replace(_PADDED_CAUSAL, name="model-dense-mask", given_as="mask"),
+    replace(_PADDED_CAUSAL, name="model-dense-mask-rows", given_as="mask", masks_rows=True),
     replace(_PADDED_CAUSAL, name="model-packed", batch=16, given_as="packed"),
     Workload("serve-chunk-1k", 4, 32, 8, 8192, 128, causal=True, queries=1024, given_as="pages"),
 )

@@ -40,7 +40,10 @@ def ours(inputs: Inputs) -> Runner:
         return on_packed(partial(torch_sdpa_rocm.varlen_attention, **options), inputs)
     options["bias"] = inputs.bias
     if shape.given_as == "mask":
-        options |= {"bias": visible_keys(inputs), "is_causal": False}
+        mask = visible_keys(inputs)
+        if shape.masks_rows:
+            mask = mask & inputs.live_rows()[:, None, :, None]
+        options |= {"bias": mask, "is_causal": False}
     elif shape.padded:
         options |= {"key_lengths": inputs.key_lengths, "query_lengths": inputs.query_lengths}
     return Runner(lambda: torch_sdpa_rocm.attention(*inputs.tensors, **options)[0])

@@ -41,6 +41,7 @@ class Workload:
     alibi: bool = False  # No peer is given it, so it is only modelled.
     # How our operator learns of the sequences. Each peer is told in the way that suits it.
     given_as: Literal["lengths", "mask", "packed", "pages"] = "lengths"
+    masks_rows: bool = False  # Else our mask hides only keys, and padded rows are computed.
 
     @property
     def decode(self) -> bool:

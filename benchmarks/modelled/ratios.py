@@ -33,4 +33,5 @@ RATIOS = {
     "bias": _against(_layer("model-bias"), bias=False),
     "dropout": _against(_layer("model-dropout"), dropout=0.0),
     "key-mask": _against(_layer("model-key-mask"), given_as="lengths"),
+    "dense-mask": _against(_layer("model-dense-mask-rows"), given_as="lengths"),
 }

@@ -11,9 +11,11 @@ from support import aiter
 from support.assembler import LANES, WAIT, assemble, run_assembly
 from support.processes import run, run_python
 from support.raw_launch import timed_launch
+from torch_sdpa_rocm.generator.spec import KernelSpec
+from torch_sdpa_rocm.generator.store import find_kernel
 from torch_sdpa_rocm.generator.tile_table import Tiles, read_table, table_path
 from torch_sdpa_rocm.kernels.chips import find_chip
-from torch_sdpa_rocm.testing._cycle_model import describe_timing
+from torch_sdpa_rocm.testing._cycle_model import describe_timing, time_kernel
 
 every_chip = pytest.mark.parametrize("chip", LANES)
 PRODUCT = {
@@ -185,6 +187,21 @@ def test_the_tuned_kernels_keep_their_modelled_share(tmp_path):
     for figure in figures:
         main = max(figure["launches"], key=lambda launch: launch["matrix_utilisation"])
         assert main["lds_conflict_share"] < 0.05
+
+
+@pytest.mark.parametrize(
+    ("chip", "spec"),
+    [
+        ("gfx950", KernelSpec("bf16", 64, 64, kind="fwd_narrow")),
+        ("gfx950", KernelSpec("bf16", 128, 128, kind="fwd_narrow")),
+        ("gfx1250", KernelSpec("bf16", 100, 100)),
+        ("gfx1250", KernelSpec("fp32", 64, 64)),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_a_kernel_reads_lds_from_different_banks(chip, spec):
+    timing, _ = time_kernel(find_kernel(chip, spec), spec)
+    assert describe_timing(timing)["lds_conflict_share"] < 0.05
 
 
 def test_a_feature_is_modelled_beside_the_same_call_without_it(tmp_path):

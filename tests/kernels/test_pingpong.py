@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
-from support.checks import assert_same, check_call, random_inputs
+from support.checks import INF, assert_same, check_call, random_inputs
 from support.compiler_faults import plant
 from support.packing import check_packed
 from support.tuning import NEVER, tuned_from
@@ -90,6 +90,19 @@ def test_scores_that_climb_along_the_keys(chip, step):
     with emulate(chip) as emulation:
         check_call(query, key, value, scale=0.125)
     assert emulation.launches == [TUNED.name] * 2
+
+
+@every_chip
+@pytest.mark.sampled
+def test_the_cap_leaves_no_offset_in_the_logsumexp(chip):
+    """The loop's logits are too low by the cap, and a sink's is not."""
+    query, key, value = random_inputs(2, queries=130, keys=600)
+    query[:, :, :40] *= 1000  # The tanh of these is 1 or -1.
+    with emulate(chip) as emulation:
+        for softcap, sink in ((128.0, 5.0), (30.0, 31.0), (1 / 128, -INF)):
+            sinks = torch.full(query.shape[1:2], sink)
+            check_call(query, key, value, key_lengths=[600, 0], softcap=softcap, sinks=sinks)
+    assert set(emulation.launches) == {"fwd_pingpong_bf16_d64_softcap"}
 
 
 @pytest.mark.parametrize(

@@ -221,6 +221,13 @@ def test_no_wrong_result_is_timed(timed, name, forgotten):
     assert comparison.time(rounds=1)["rates"] == {}
 
 
+@pytest.mark.parametrize("name", ["model-dense-mask", "model-dense-mask-rows"])
+def test_which_dense_mask_says_all_that_the_lengths_do(name):
+    shapes = SHAPES[name], SHAPES["pad-causal-4k-gqa"]
+    masked, by_lengths = (ours(make_inputs(shape, CPU)).run() for shape in shapes)
+    assert torch.allclose(masked, by_lengths, atol=0.02) == name.endswith("rows")
+
+
 @pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: layer.name)
 def test_useful_work_counts_the_visible_scores(layer):
     shape = layer.shrunk()

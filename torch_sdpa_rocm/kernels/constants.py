@@ -46,7 +46,7 @@ class Constants:
     adds_dq: bool = True  # by atomics, if it is over keys
     is_redo: bool = False  # It follows a one-pass kernel, and seldom has work.
     unshuffles: bool = False
-    restores_tanh: bool = False  # in the row's maximum, once its loop has ended
+    restores_tanh: bool = False  # It adds to each row's maximum the 1/2 that `lowers_tanh` takes.
 
     @property
     def lowers_tanh(self) -> bool:

@@ -96,7 +96,7 @@ _ON_HOPPER = Tuned(
     _HOPPER, ((3, 6), (3, 9)), (*_TO_128, (256, 256)), features=FEATURES, scorings=SCORINGS
 )
 _FWD, _BWD = "amd.fwd_pingpong:fwd_pingpong", "amd.bwd_one_pass:bwd_one_pass"
-_RESTORES = {"restores_tanh": True}
+_RESTORES_TANH = {"restores_tanh": True}
 _PACK = "common.bias_packing:pack_bias"
 # One head at a time, since its dQ must stay in cache too. Both kernels that round it count alike.
 _HEAD_BY_HEAD = {"head_groups": 1}
@@ -132,9 +132,9 @@ _RECORDS = [
     Kind("decode_combine", "decode.split_kv:decode_combine", "output_columns",
          replace(_MOVING, rows=32, keys=64, warps=1)),  # columns, and splits
 
-    Kind("fwd_narrow", _FWD, "tiles", "fwd_narrow", _RESTORES, llvm_pass="pingpong_hints",
+    Kind("fwd_narrow", _FWD, "tiles", "fwd_narrow", _RESTORES_TANH, llvm_pass="pingpong_hints",
          tuned=replace(_ON_AMD, fewest_rows=65, most_visible=512)),
-    Kind("fwd_pingpong", _FWD, "tiles", "fwd_pingpong", _RESTORES, llvm_pass="pingpong_hints",
+    Kind("fwd_pingpong", _FWD, "tiles", "fwd_pingpong", _RESTORES_TANH, llvm_pass="pingpong_hints",
          tuned=replace(_ON_AMD, head_dims=_TO_128 + _OVER_128)),
     Kind("bwd_few_keys", _BWD, "tiles", "bwd_narrow", {"adds_dq": False},
          is_over_keys=True, llvm_pass="one_pass_hints",

@@ -24,7 +24,7 @@ def with_swizzles(ttgir: str) -> str:
             return found[0]
         line = LINE_BITS // int(bits)
         width = min(int(sides[axis]), line)
-        alike = max(line // width, int(bits) // 16)  # so many rows on end
+        alike = max(line // width, int(bits) // 16)  # neighbouring rows that share a phase
         phases = f"perPhase = {alike}, maxPhase = {max(width // RUN, 1)}"
         return f"{start}#ttg.swizzled_shared<{{vec = {RUN}, {phases}, order = {[axis, 1 - axis]}}}>"
 
