@@ -51,7 +51,7 @@ def softmax_scale(scoring: Scoring, C: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def capped(products: gl.tensor, scoring: Scoring, C: gl.constexpr) -> gl.tensor:
-    """The tanh, or its lowered form. Its error is absolute, so the selector admits only small caps."""
+    """The tanh, perhaps lowered. Its error is absolute, so the selector admits only small caps."""
     if C.scoring == "softcap":
         powers = gl.exp2(products * (2.0 * LOG2_E * scoring.scale / scoring.softcap))
         if C.lowers_tanh:
