@@ -11,6 +11,7 @@ from support import aiter
 from support.assembler import LANES, WAIT, assemble, run_assembly
 from support.processes import run, run_python
 from support.raw_launch import timed_launch
+from torch_sdpa_rocm.generator.installed_triton import triton_version
 from torch_sdpa_rocm.generator.spec import KernelSpec
 from torch_sdpa_rocm.generator.store import find_kernel
 from torch_sdpa_rocm.generator.tile_table import Tiles, read_table, table_path
@@ -199,6 +200,7 @@ def test_the_tuned_kernels_keep_their_modelled_share(tmp_path):
     ],
     ids=lambda value: getattr(value, "name", value),
 )
+@pytest.mark.skipif(triton_version() < (3, 9), reason="older Tritons leave some conflicts")
 def test_a_kernel_reads_lds_from_different_banks(chip, spec):
     timing, _ = time_kernel(find_kernel(chip, spec), spec)
     assert describe_timing(timing)["lds_conflict_share"] < 0.05
