@@ -90,6 +90,7 @@ void add_packed(Table& table) {
   table.add("v_pk_fma_f32", packed<3>([](float a, float b, float c) { return std::fma(a, b, c); }));
   table.add("v_pk_mul_f16", on_halves<Half>([](Half a, Half b) { return a * b; }));
   table.add("v_pk_add_u16", on_halves<u16>([](u16 a, u16 b) { return a + b; }));
+  table.add("v_pk_sub_i16", on_halves<u16>([](u16 a, u16 b) { return a - b; }));
   table.add("v_pk_lshlrev_b16", on_halves<u16>([](u16 n, u16 a) { return a << (n & 15); }));
   table.add("v_pk_lshrrev_b16", on_halves<u16>([](u16 n, u16 a) { return a >> (n & 15); }));
   table.add("v_pk_ashrrev_i16", on_halves<i16>([](i16 n, i16 a) { return a >> (n & 15); }));
