@@ -192,11 +192,11 @@ def test_why_no_tuned_kernel_runs(hip):
     lines = [
         why(),
         why("gfx950", dim=100),
-        why(dim=192),
+        why(dim=264),
         why(dtype=torch.float32),
         why(softcap=500.0),
         why(scale=-1e35),
-        why(keys=100),
+        why(keys=32),
         why(queries=1, bias=torch.zeros(4, 1, 300)),
         why(queries=0),
         why(wanted=2),
@@ -207,12 +207,12 @@ def test_why_no_tuned_kernel_runs(hip):
         """\
 runs | runs
 fwd_pingpong takes D/Dv 32/32 to 256/256 in steps of 8 or 192/128, got 100/100 | bwd_one_pass takes D/Dv 32/32 to 128/128 in steps of 8, got 100/100; bwd_wide_dkdv takes D/Dv 136/136 to 256/256 in steps of 8 or 192/128, got 100/100
-fwd_hopper takes D/Dv 32/32 to 128/128 in steps of 8 or 256/256, got 192/192 | bwd_hopper takes D/Dv 32/32 to 128/128 in steps of 8 or 256/256, got 192/192
+fwd_hopper takes D/Dv 32/32 to 256/256 in steps of 8 or 192/128, got 264/264 | bwd_hopper takes D/Dv 32/32 to 256/256 in steps of 8 or 192/128, got 264/264
 fwd_hopper takes no fp32 | bwd_hopper takes no fp32
 fwd_hopper takes a soft cap from 1/128 to 128, got 500 | bwd_hopper takes a soft cap from 1/128 to 128, got 500
 fwd_hopper takes no scale of -1e+35 | bwd_hopper takes no scale of -1e+35
-runs | bwd_hopper is not expected to be faster for Sk up to 128
-fwd_hopper is not expected to be faster for Sq up to 128; decode takes one row of bias for each key head | bwd_hopper is not expected to be faster for Sq up to 128
+runs | bwd_hopper is not expected to be faster for Sk up to 32
+fwd_hopper is not expected to be faster for Sq up to 64; decode takes one row of bias for each key head | bwd_hopper is not expected to be faster for Sq up to 64
 there are no queries or no keys | there are no queries or no keys
 runs | bwd_hopper computes all of dQ, dK and dV, and not all are wanted
 runs | bwd_hopper adds up dQ in no fixed order, and deterministic algorithms are on""",

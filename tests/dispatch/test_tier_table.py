@@ -14,8 +14,7 @@ CHIPS = [*AMD_ARCHITECTURES, "sm_90"]
 SQUARE = torch.zeros(600, 600)
 # By the first cell of each row: calls at its corners.
 CALLS = {
-    "D = Dv from 32 to 128 in steps of 8, or 256": [{"dim": dim} for dim in (*range(32, 129, 8), 256)],
-    "D = Dv from 136 to 248 in steps of 8, or 192 / 128": [{"dim": dim} for dim in range(136, 249, 8)]
+    "D = Dv from 32 to 256 in steps of 8, or 192 / 128": [{"dim": dim} for dim in range(32, 257, 8)]
     + [{"dim": 192, "value_dim": 128}],
     "Any other head size": [{"dim": 24}, {"dim": 100}, {"dim": 576}, {"value_dim": 128}],
     "Lengths, a causal mask or a window": [

@@ -1,6 +1,7 @@
 """The kernels for Hopper. As `gpu_tuned`, the suite runs forward too, and backward if long."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -24,7 +25,9 @@ ONE_PASS = FORWARD | {
     "bwd_redo_dkdv",
 }
 TWO_PASSES = {"bwd_dq", "bwd_dkdv"}
-DIMS = [64, 128, 256]
+DIMS = [64, 96, 128, 160, 256]
+SIZES = [{"dim": dim} for dim in DIMS] + [{"dim": 192, "value_dim": 128}]
+each_size = pytest.mark.parametrize("size", SIZES, ids=lambda s: "/".join(map(str, s.values())))
 
 
 @pytest.fixture
@@ -80,6 +83,22 @@ def test_every_barrier_keeps_its_memory_to_the_end(kind, dim):
     assert ptx.count("mbarrier.init") == ptx.count("mbarrier.inval") > 0
 
 
+@pytest.mark.parametrize(
+    ("kind", "dims", "widths"),
+    [
+        ("fwd_hopper", (72, 72), {72, 128}),
+        ("fwd_hopper", (160, 160), {64, 160}),
+        ("bwd_hopper", (96, 96), {64, 96}),
+        ("bwd_hopper", (192, 128), {32, 64, 128}),
+    ],
+)
+def test_products_are_no_wider_than_the_head(kind, dims, widths):
+    """The other widths are those of the scores, and of a group's share of dQ."""
+    spec, target = KernelSpec("bf16", *dims, kind=kind), find_chip("sm_90")
+    ptx = compiler.run_triton(spec, target, choose_tiles(spec, target)).asm["ptx"]
+    assert set(map(int, re.findall(r"wgmma\.mma_async\S+\.m64n(\d+)", ptx))) == widths
+
+
 def test_they_yield_to_the_portable_kernels_on_a_newer_triton(monkeypatch, tmp_path):
     monkeypatch.setenv("SDPA_ROCM_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(installed_triton, "triton_version", lambda: (3, 10))
@@ -102,9 +121,9 @@ def test_a_call_without_them_runs_the_portable_kernels(loaded, monkeypatch, tmp_
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("is_deterministic", [False, True])
-@pytest.mark.parametrize("dim", DIMS)
-def test_more_work_tiles_than_workgroups(loaded, dim, is_deterministic):
-    inputs = random_inputs(24, 8, queries=600, keys=700, key_heads=4, dim=dim)
+@each_size
+def test_more_work_tiles_than_workgroups(loaded, size, is_deterministic):
+    inputs = random_inputs(24, 8, queries=600, keys=700, key_heads=4, **size)
     options = {
         "query_lengths": torch.randint(601, (24,)),
         "key_lengths": torch.randint(701, (24,)),
@@ -119,10 +138,10 @@ def test_more_work_tiles_than_workgroups(loaded, dim, is_deterministic):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("batch", "rows"), [(64, 1000), (3, 3000), (1100, 200)])
-@pytest.mark.parametrize("dim", DIMS)
-def test_every_row_of_a_long_call_is_rounded_from_whole_sums(loaded, dim, batch, rows):
+@each_size
+def test_every_row_of_a_long_call_is_rounded_from_whole_sums(loaded, size, batch, rows):
     """One work tile stores them and others add. Two kernels round them, as their timing decides."""
-    inputs = random_inputs(batch, 8, queries=rows, key_heads=4, dim=dim)
+    inputs = random_inputs(batch, 8, queries=rows, key_heads=4, **size)
     lengths = torch.randint(8, rows + 1, (batch,))
     leaves = [tensor.requires_grad_() for tensor in inputs]
     output, _ = attention(*leaves, key_lengths=lengths, query_lengths=lengths.flip(0))
@@ -136,16 +155,16 @@ def test_every_row_of_a_long_call_is_rounded_from_whole_sums(loaded, dim, batch,
         found = torch.autograd.grad(output, leaves, grad, retain_graph=True)
         for gradient, wanted in zip(found, expected, strict=True):
             errors = (gradient - wanted).float().norm(dim=-1)
-            assert (errors <= 0.02 * wanted.float().norm(dim=-1) + 0.002 * dim**0.5).all()
+            assert (errors <= 0.02 * wanted.float().norm(dim=-1) + 0.002 * size["dim"] ** 0.5).all()
     assert loaded == ONE_PASS | TWO_PASSES
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dim", DIMS)
+@each_size
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_sequences_whose_first_keys_miss_some_rows(loaded, dim, is_causal):
+def test_sequences_whose_first_keys_miss_some_rows(loaded, size, is_causal):
     """Only their sums are cleared beforehand. The others lie just on the other side of that."""
-    inputs = random_inputs(8, 4, queries=300, keys=1100, key_heads=2, dim=dim)
+    inputs = random_inputs(8, 4, queries=300, keys=1100, key_heads=2, **size)
     options = {
         "query_lengths": [300, 300, 300, 300, 257, 300, 0, 300],
         "key_lengths": [1100, 1100, 1100, 1100, 129, 0, 1100, 700],
@@ -159,10 +178,10 @@ def test_sequences_whose_first_keys_miss_some_rows(loaded, dim, is_causal):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dim", DIMS)
-def test_a_job_does_not_reach_the_next(loaded, dim):
+@each_size
+def test_a_job_does_not_reach_the_next(loaded, size):
     """A workgroup runs many in one pipeline."""
-    query, key, value = random_inputs(40, 16, queries=300, dim=dim)
+    query, key, value = random_inputs(40, 16, queries=300, **size)
     expected = attention(query, key, value, is_causal=True)
     for tensor in (query, key, value):
         tensor[:, ::2] = torch.nan
@@ -170,6 +189,32 @@ def test_a_job_does_not_reach_the_next(loaded, dim):
     for result, wanted in zip(found, expected, strict=True):
         assert torch.equal(result[:, 1::2], wanted[:, 1::2])
     assert loaded == FORWARD
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_a_late_key_that_outweighs_the_earlier_ones(loaded, dim, dtype):
+    """By every margin: within what the weights may hold, just beyond it, and beyond fp32."""
+    query, key, value = random_inputs(2, 2, queries=300, keys=700, dim=dim, dtype=dtype)
+    key[..., 0], query[..., 0] = 0, 0
+    key[:, :, [300, 650], 0] = torch.tensor([0.5, 1.0], dtype=dtype) * dim**0.5
+    quiet = attention(query, key, value)
+    query[:, :, ::3, 0] = torch.logspace(0, 2.5, 100)
+    loud = check_call(query, key, value)
+    for found, expected in zip(loud, quiet, strict=True):
+        assert torch.equal(found[:, :, 1::3], expected[:, :, 1::3])
+    check_gradients(query, key, value)
+    assert loaded == ONE_PASS
+
+
+@pytest.mark.gpu
+def test_a_batch_that_is_ranked_by_its_mask(loaded):
+    inputs = random_inputs(24, 2, queries=200, keys=1100)
+    bias = (torch.arange(1100) < torch.randint(1101, (24, 1)))[:, None, None]
+    check_call(*inputs, bias=bias)
+    check_gradients(*inputs, bias=bias, spoils_keyless_rows=False)
+    assert loaded >= ONE_PASS
 
 
 @pytest.mark.gpu
@@ -207,9 +252,11 @@ def test_two_streams_share_the_gpu(loaded):
     ("rows", "dim", "options", "kernels"),
     [
         (129, 256, {}, "open_queue fwd_hopper_bf16_d256"),
-        (128, 64, {}, "fwd_bf16_d64"),
+        (64, 64, {}, "fwd_bf16_d64"),
+        (65, 64, {}, "open_queue fwd_hopper_bf16_d64"),
         (129, 96, {}, "open_queue fwd_hopper_bf16_d96"),
-        (129, 136, {}, "fwd_bf16_d136"),
+        (129, 136, {}, "open_queue fwd_hopper_bf16_d136"),
+        (129, 100, {}, "fwd_bf16_d100"),
         (129, 64, {"softcap": 5.0}, "open_queue fwd_hopper_bf16_d64_softcap"),
         (129, 64, {"softcap": 500.0}, "fwd_bf16_d64_softcap"),
     ],

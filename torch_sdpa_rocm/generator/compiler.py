@@ -20,6 +20,7 @@ from .amd_passes.lds_swizzles import with_swizzles
 from .amd_passes.wmma_spacing import with_wmma_spacing
 from .installed_triton import compiler_identity, triton_version, why_not_buildable
 from .kernel import Kernel, source_digest
+from .narrow_products import is_narrowed, with_narrow_products
 from .spec import ELEMENT_BYTES, FP8_DTYPES, PAGE_RUN, KernelSpec
 
 VECTOR_BYTES = 16
@@ -199,6 +200,10 @@ def run_triton(spec: KernelSpec, chip: Chip, tiles: Tiles) -> CompiledKernel:
             )
         elif chip.matrix == "wmma":
             stack.enter_context(triton_compat.rewriting("ttgir", with_swizzles))
+        elif kind.tuned and not chip.is_amd and is_narrowed(fixed):
+            stack.enter_context(
+                triton_compat.rewriting("ptx", partial(with_narrow_products, C=fixed))
+            )
         return triton_compat.compile_function(source_of(spec), arguments, chip, options)
 
 

@@ -78,11 +78,18 @@ def _lay_out(
     return rewritten
 
 
+def _emit(emit: Any, rewrite: Callable[[str], str], _: str, module: Any, metadata: Any) -> str:
+    return rewrite(emit(module, metadata))
+
+
 @contextlib.contextmanager
-def rewriting(stage: Literal["ttgir", "llir"], rewrite: Callable[[str], str]) -> Iterator[None]:
-    """The IR of the AMD kernels that this thread compiles. Triton has one hook for the process."""
+def rewriting(
+    stage: Literal["ttgir", "llir", "ptx"], rewrite: Callable[[str], str]
+) -> Iterator[None]:
+    """The IR of the kernels that this thread compiles. Triton has one hook for the process."""
     knobs, thread = triton.knobs.runtime, threading.get_ident()
-    earlier, run = knobs.add_stages_inspection_hook, _lower if stage == "llir" else _lay_out
+    earlier = knobs.add_stages_inspection_hook
+    run = {"ttgir": _lay_out, "llir": _lower, "ptx": _emit}[stage]
 
     def hook(*given: Any) -> Any:
         if given and threading.get_ident() == thread:

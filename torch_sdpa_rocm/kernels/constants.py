@@ -73,6 +73,11 @@ class Constants:
         return 1 << (max(self.value_dim, 64) - 1).bit_length()
 
     @property
+    def rest_width(self) -> int:
+        """Q and K's columns beyond V's. On Hopper they have tiles of their own."""
+        return self.head_dim - self.value_dim
+
+    @property
     def has_bias(self) -> bool:
         return self.bias_layout != "none"
 
@@ -99,6 +104,11 @@ class Constants:
     def part_rows(self) -> int:
         """A tensor's sides are powers of two, so a tile of 192 is three parts of 64."""
         return self.tile_rows & -self.tile_rows
+
+    @property
+    def for_a_part(self) -> "Constants":
+        """Of a backward step on Hopper. Beside a wider dK, registers hold half of its scores."""
+        return replace(self, tile_keys=self.tile_keys // 2 if self.rest_width else self.tile_keys)
 
     @property
     def transposed(self) -> "Constants":

@@ -93,7 +93,12 @@ _OVER_128 = (*((dim, dim) for dim in range(136, 257, 8)), (192, 128))
 _ON_AMD = Tuned(_AMD, ((3, 7), (3, 9)), _TO_128, features=FEATURES, scorings=SCORINGS)
 _BWD_ON_AMD = replace(_ON_AMD, before=("bwd_prepare",), fewest_keys=129)
 _ON_HOPPER = Tuned(
-    _HOPPER, ((3, 6), (3, 9)), (*_TO_128, (256, 256)), features=FEATURES, scorings=SCORINGS
+    _HOPPER,
+    ((3, 6), (3, 9)),
+    _TO_128 + _OVER_128,
+    features=FEATURES,
+    scorings=SCORINGS,
+    fewest_rows=65,
 )
 _FWD, _BWD = "amd.fwd_pingpong:fwd_pingpong", "amd.bwd_one_pass:bwd_one_pass"
 _RESTORES_TANH = {"restores_tanh": True}
@@ -155,14 +160,14 @@ _RECORDS = [
          depends_on=("rows", "extras")),
     Kind("bwd_round_dq", "amd.dq_accum:bwd_round_dq", "tiles", _MOVING, depends_on=_ROWS),
 
-    Kind("fwd_hopper", "hopper.fwd:fwd_hopper", "queue", "fwd_hopper",
+    Kind("fwd_hopper", "hopper.fwd:fwd_hopper", "queue", "fwd_hopper", _RESTORES_TANH,
          tuned=replace(_ON_HOPPER, before=("open_queue",), slow_bias_dim=64)),
     Kind("open_queue", "hopper.open_queue:open_queue", "ranks", replace(_MOVING, warps=1),
          depends_on=()),
     Kind("bwd_hopper", "hopper.bwd:bwd_hopper", "queue", "bwd_hopper", _HEAD_BY_HEAD,
          is_over_keys=True,
          tuned=replace(_ON_HOPPER, before=("bwd_preprocess",), after=("bwd_postprocess",),
-                       fewest_keys=129, adds_dq=True)),
+                       fewest_keys=33, adds_dq=True)),
     Kind("bwd_preprocess", "hopper.dq_accum:bwd_preprocess", "tiles", _preprocess_tiles,
          depends_on=("rows", "extras")),
     Kind("bwd_postprocess", "hopper.dq_accum:bwd_postprocess", "after_queue",

@@ -1,5 +1,6 @@
 // A call of `varlen_attention`, as a problem with one batch element that holds every sequence.
-#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/clamp.h>
+#include <ATen/ops/full.h>
 
 #include "call.h"
 #include "per_batch.h"
@@ -40,9 +41,17 @@ void check_offsets(const std::string& suffix, const at::Tensor& offsets, int64_t
 
 // Whatever the offsets hold, the result divides all the tokens among the sequences.
 at::Tensor partition(const at::Tensor& offsets, int64_t tokens, c10::Device device) {
-  const at::Tensor from_zero =
-      at::constant_pad_nd(as_int64(offsets, device).clamp(0, tokens), {1, 0}, 0);
-  return at::constant_pad_nd(std::get<0>(from_zero.cummax(0)).to(at::kInt), {0, 1}, tokens);
+  // Each operation is a launch, so the usual offsets take as few as can be.
+  const at::Tensor table =
+      at::full({offsets.size(0) + 2}, tokens, at::device(device).dtype(at::kInt));
+  table[0].zero_();
+  at::Tensor inner = table.slice(0, 1, -1);
+  if (offsets.scalar_type() == at::kInt && offsets.device() == device) {
+    at::clamp_out(inner, offsets, 0, tokens);
+  } else {
+    inner.copy_(as_int64(offsets, device).clamp(0, tokens));
+  }
+  return std::get<0>(table.cummax(0));
 }
 
 }  // namespace

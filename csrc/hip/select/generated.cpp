@@ -148,6 +148,11 @@ void add_bias_packing(const Kind& kind, const Problem& problem, Choice& choice) 
     choice.add(problem, kind.is_over_keys ? "pack_bias_by_key" : "pack_bias_by_row");
 }
 
+bool can_be_ranked(const Problem& problem, const Choice& choice) {
+  const bool has_masks = choice.tier == Tier::Tuned && problem.has_bias_by_batch();
+  return (problem.is_ragged() || has_masks) && problem.batch <= kLargestOrderedBatch;
+}
+
 // Ranks the sequences by their work first, where that is worth a launch.
 void add_ordering(const Problem& problem, bool is_over_keys, Choice& choice) {
   const int64_t rows =
@@ -156,11 +161,9 @@ void add_ordering(const Problem& problem, bool is_over_keys, Choice& choice) {
   // Fewer all start at once, and more even out by themselves.
   const int64_t units = problem.gpu->compute_units;
   const bool may_straggle = tiles > 2 * units && tiles <= 32 * units;
-  const bool is_uneven =
-      problem.is_ragged() || (choice.tier == Tier::Tuned && problem.has_bias_by_batch());
   // Measured, it gains the portable kernels nothing on an H100.
-  choice.ranks = problem.gpu->vendor == Vendor::Amd && is_uneven && may_straggle &&
-                 problem.batch <= kLargestOrderedBatch && problem.keys.size >= kFewestOrderedKeys;
+  choice.ranks = problem.gpu->vendor == Vendor::Amd && can_be_ranked(problem, choice) &&
+                 may_straggle && problem.keys.size >= kFewestOrderedKeys;
   if (choice.ranks) choice.add(problem, "order_by_length");
 }
 
@@ -168,7 +171,7 @@ Choice choose_tuned(const Kind& kind, const Problem& problem, const Pass& pass) 
   Choice choice{Tier::Tuned};
   add_bias_packing(kind, problem, choice);
   if (kind.grid == GridRule::Queue) {  // The kernel that opens the queue ranks them.
-    choice.ranks = problem.is_ragged() && problem.batch <= kLargestOrderedBatch &&
+    choice.ranks = can_be_ranked(problem, choice) &&
                    (!kind.is_backward || problem.keys.size >= kFewestOrderedKeys);
   } else {
     add_ordering(problem, kind.is_over_keys, choice);

@@ -91,7 +91,7 @@ def _moved_if_needed(
 
 @gluon.jit
 def rescale_if_needed(last: Rescale, tile_max: gl.tensor, scale: gl.tensor) -> Rescale:
-    """As `conditional_rescale`, but tracked. A wave skips it unless some row's maximum moves."""
+    """A row's maximum moves only once it is outgrown. A wave in which none does skips the work."""
     return Rescale(
         *gl.map_elementwise(_moved_if_needed, last.row_max, last.scale, last.shift, tile_max, scale)
     )

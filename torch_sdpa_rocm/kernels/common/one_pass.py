@@ -52,7 +52,8 @@ class Extras(NamedTuple):
 @triton.constexpr_function
 def sums_stride(C: Constants) -> int:
     """Of dQ's fp32 buffer, as `csrc/hip/backends/generated/passes.cpp` allocates it."""
-    return -(-C.head_dim // 16) * 16 if C.chip.is_amd else C.head_width
+    run = 16 if C.chip.is_amd else 32
+    return -(-C.head_dim // run) * run
 
 
 @triton.jit

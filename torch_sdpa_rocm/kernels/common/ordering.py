@@ -24,7 +24,7 @@ def _work_of(number: tl.tensor, batch: Batch, cells: "BiasCells | None") -> tl.t
 
 
 @triton.jit
-def rank_sequence(batch: Batch, C: tl.constexpr, cells: "BiasCells | None" = None) -> None:
+def rank_sequence(batch: Batch, C: tl.constexpr, cells: "BiasCells | None") -> None:
     """One workgroup finds one sequence's place in the grid's order."""
     number = tl.program_id(0)
     own = _work_of(number + tl.arange(0, 1), batch, cells)

@@ -91,15 +91,6 @@ def outgrows(old_max: tl.tensor, tile_max: tl.tensor, scale: tl.tensor) -> tl.te
 
 
 @triton.jit
-def conditional_rescale(
-    old_max: tl.tensor, tile_max: tl.tensor, scale: tl.tensor, TRACKED: tl.constexpr
-) -> Rescale:
-    """Fused. The maximum moves only once a weight would pass 256, so alpha is mostly 1."""
-    row_max = tl.where(outgrows(old_max, tile_max, scale), tile_max, old_max)
-    return rescale_to(row_max, old_max, scale, True, TRACKED)
-
-
-@triton.jit
 def exp_scores(rescale: Rescale, scores: tl.tensor, FUSED: tl.constexpr) -> tl.tensor:
     if FUSED:
         exponents = tl.fma(scores, rescale.scale[:, None], rescale.shift[:, None])

@@ -61,7 +61,7 @@ def bwd_hopper(
     if C.tile_rows == GROUP_KEYS:
         gl.warp_specialize(
             [
-                (compute_keys, (buffers, batch, of, 0, C)),
+                (compute_keys, (buffers, batch, of, grad_key, 0, C)),
                 (
                     load_tiles,
                     (buffers, query, key, value, grad_output, shifts, deltas, shape, of, C),
@@ -76,8 +76,8 @@ def bwd_hopper(
     else:
         gl.warp_specialize(
             [
-                (compute_keys, (buffers, batch, of, 0, C)),
-                (compute_keys, (buffers, batch, of, 1, C)),
+                (compute_keys, (buffers, batch, of, grad_key, 0, C)),
+                (compute_keys, (buffers, batch, of, grad_key, 1, C)),
                 (
                     load_tiles,
                     (buffers, query, key, value, grad_output, shifts, deltas, shape, of, C),

@@ -6,6 +6,9 @@ it loads while that work tile still runs. dK leaves through K's pair.
 
 A slot is empty once the groups and one more warp have released it: the loader after a step, and
 after K the writer, when the last work tile's dK has left.
+
+All these tiles are as wide as V. The rest of a wider Q has a tile for each slot, and the rest of K
+comes and goes with V.
 """
 
 from typing import NamedTuple
@@ -46,6 +49,8 @@ class Buffers(NamedTuple):
     totals_ring: Ring  # filled with dK and dV, and empty when dV has left
     value_grad_tiles: gl.shared_memory_descriptor  # above D 64, in the score gradients' memory
     is_loading: gl.shared_memory_descriptor  # 0 once the last work tile's tiles are on their way
+    rest_of_queries: gl.shared_memory_descriptor
+    rest_of_keys: gl.shared_memory_descriptor
 
 
 @gluon.jit
@@ -54,9 +59,9 @@ def open_buffers(DTYPE: gl.constexpr, C: gl.constexpr) -> Buffers:
     GROUPS: gl.constexpr = C.tile_rows // GROUP_KEYS
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     one_word: gl.constexpr = along_lanes(gl.num_warps())
-    tiles = allocate_tiles(2 * C.stages + 2, GROUP_KEYS, C.head_width, DTYPE)
-    value_grad_tiles = allocate_tiles(GROUPS, GROUP_KEYS, C.head_width, DTYPE)
-    if C.head_width == 64:
+    tiles = allocate_tiles(2 * C.stages + 2, GROUP_KEYS, C.value_width, DTYPE)
+    value_grad_tiles = allocate_tiles(GROUPS, GROUP_KEYS, C.value_width, DTYPE)
+    if C.value_width == 64:
         score_grad_tiles = allocate_tiles(2, C.tile_rows, C.tile_keys, DTYPE)
     else:
         score_grad_tiles = as_tiles_of(value_grad_tiles, C.tile_rows, C.tile_keys)
@@ -67,15 +72,17 @@ def open_buffers(DTYPE: gl.constexpr, C: gl.constexpr) -> Buffers:
         gl.allocate_shared_memory(gl.float32, [C.stages, C.tile_keys], plain),
         gl.allocate_shared_memory(gl.float32, [C.stages, C.tile_keys], plain),
         open_ring(1, GROUPS),
-        tiles if GROUPS == 1 else allocate_tiles(1, C.tile_rows, C.head_width, DTYPE),
+        tiles if GROUPS == 1 else allocate_tiles(1, C.tile_rows, C.value_width, DTYPE),
         score_grad_tiles,
         open_barrier(GROUPS),
         open_barrier(GROUPS),
         open_ring(GROUPS, 1),
-        allocate_tiles(GROUPS, C.tile_keys, C.head_width if GROUPS == 1 else 64, gl.float32),
+        allocate_tiles(GROUPS, C.tile_keys, C.value_width if GROUPS == 1 else 64, gl.float32),
         open_ring(1, 1, GROUPS),
         value_grad_tiles,
         gl.allocate_shared_memory(gl.int32, [1], plain, gl.full([1], 1, gl.int32, one_word)),
+        allocate_tiles(C.stages, C.tile_keys, C.rest_width, DTYPE) if C.rest_width else tiles,
+        allocate_tiles(1, C.tile_rows, C.rest_width, DTYPE) if C.rest_width else tiles,
     )
 
 
@@ -118,6 +125,18 @@ def keys_and_values(
     if C.tile_rows == GROUP_KEYS:
         tiles = buffers.tiles.index(pair + zero), buffers.tiles.index(pair + zero + 1)
     else:
-        keys = as_tiles_of(buffers.tiles, C.tile_rows, C.head_width).index((pair >> 1) + zero)
+        keys = as_tiles_of(buffers.tiles, C.tile_rows, C.value_width).index((pair >> 1) + zero)
         tiles = keys, buffers.value_tiles.index(zero)
     return tiles
+
+
+@gluon.jit
+def outlet_of(
+    buffers: Buffers, GROUP: gl.constexpr, PART: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """A group's share of the rest is half as wide, and takes the same memory as its first."""
+    tiles = buffers.outlet_tiles
+    if PART == 1:
+        return as_tiles_of(tiles, tiles.shape[3], tiles.shape[4] // 2).index(2 * GROUP)
+    else:
+        return tiles.index(GROUP)

@@ -39,8 +39,10 @@ def _clear_padding(
             gl.atomic_add(
                 tiles_done(progress, work.batch, work.head, batch.shape), 1, sem="relaxed"
             )
-            clear_tile(key_rows(gradients.key, work, work.head, work.first, work.keys), C)
-            clear_tile(key_rows(gradients.value, work, work.head, work.first, work.keys), C)
+            keys = key_rows(gradients.key, work, work.head, work.first, work.keys)
+            clear_tile(keys, C.head_dim, C)
+            values = key_rows(gradients.value, work, work.head, work.first, work.keys)
+            clear_tile(values, C.value_dim, C)
 
     BY_ROWS: gl.constexpr = C.transposed
     count = tiles_of_rows(batch.shape, batch.grid, BY_ROWS)
@@ -48,7 +50,7 @@ def _clear_padding(
         work = row_tile_at(index, batch, BY_ROWS)
         if work.first >= work.sequence.query_length:
             rows = query_rows(gradients.query, work, work.head, work.first, work.queries)
-            clear_tile(rows, BY_ROWS)
+            clear_tile(rows, C.head_dim, BY_ROWS)
 
 
 @gluon.jit

@@ -12,11 +12,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.language import condition
 from triton.language import range as loop
 
-from ..arguments import Batch, Scoring
+from ..arguments import Batch, Rows, Scoring
 from ..common.dropout import place_words
 from ..common.gluon_scores import Modifiers, of_head
+from ..common.schedule import WorkTile, key_rows
+from ..common.slices import from_column
 from .bwd_buffers import Buffers, first_pairs, given_to_keys, keys_and_values, pair_at
-from .bwd_order import GROUP_KEYS, count_steps, first_step, has_share, step_after
+from .bwd_order import GROUP_KEYS, Step, count_steps, first_step, has_share, step_after
 from .bwd_scores import first_masked_row, for_step, start_bias, weigh
 from .bwd_step import (
     Operands,
@@ -26,9 +28,18 @@ from .bwd_step import (
     start_query_grads,
     write_query_grads,
 )
-from .channel import await_filled, hand_over, next_turn, release
+from .channel import await_filled, hand_over, next_turn, release, slot_of
 from .copy_engine import barrier, clear_rows_before, tile_in
-from .products import in_pieces, left_operand_layout, product_layout, start_row_products, zeros
+from .products import (
+    for_each_row,
+    in_pieces,
+    left_operand_layout,
+    of_rows,
+    product_layout,
+    start_row_products,
+    store_rows,
+    zeros,
+)
 from .scheduler import QueuedTile, exists, receive_tile
 
 
@@ -42,9 +53,38 @@ class Turns(NamedTuple):
 @gluon.jit
 def _keys_and_values(
     buffers: Buffers, pair: gl.tensor, zero: gl.tensor, C: gl.constexpr
-) -> tuple[gl.shared_memory_descriptor, gl.shared_memory_descriptor]:
+) -> tuple[gl.tuple, gl.shared_memory_descriptor]:
+    """K's tile, followed by its rest if there is one, and V's."""
     keys, values = keys_and_values(buffers, pair, zero, C)
-    return keys.reshape([C.tile_rows, C.head_width]), values.reshape([C.tile_rows, C.head_width])
+    keys = (keys.reshape([C.tile_rows, C.value_width]),)
+    if C.rest_width:
+        keys += (tile_in(buffers.rest_of_keys, zero),)
+    return keys, values.reshape([C.tile_rows, C.value_width])
+
+
+@gluon.jit
+def _operands(
+    buffers: Buffers,
+    pairs: gl.tensor,
+    turn: gl.tensor,
+    slot: gl.tensor,
+    keys: gl.shared_memory_descriptor,
+    PART: gl.constexpr,
+    C: gl.constexpr,
+) -> tuple[Operands, gl.shared_memory_descriptor]:
+    """And the part's shifts."""
+    ROWS: gl.constexpr = C.for_a_part.tile_keys
+    pair = pair_at(pairs, slot)
+    tiles = (
+        buffers.shifts.index(slot),
+        buffers.deltas.index(slot),
+        tile_in(buffers.tiles, pair + 1),
+        tile_in(buffers.tiles, pair),
+    )  # type: gl.tuple
+    if C.rest_width:
+        tiles += (tile_in(buffers.rest_of_queries, slot),)
+        tiles = [tile.slice(PART * ROWS, ROWS) for tile in tiles]
+    return Operands(turn, slot, tiles[3:], tiles[2], tiles[1], keys), tiles[0]
 
 
 @gluon.jit
@@ -62,15 +102,27 @@ def _end_tile(
         mbarrier.wait(buffers.step_done, last & 1)
         if has_share(last, GROUP, C):
             keys, _ = _keys_and_values(buffers, key_pair, 0, C)
-            share = start_query_grads(buffers, keys, last, GROUP)
-            write_query_grads(buffers, share, last, 0, GROUP, C)
-            hand_over(buffers.outlet_ring, GROUP)
+            for part in gl.static_range(len(keys)):
+                share = start_query_grads(buffers, keys[part], last, GROUP, part)
+                write_query_grads(buffers, share, last, 0, GROUP, C, part)
+                hand_over(buffers.outlet_ring, GROUP)
+    if C.rest_width:
+        mbarrier.arrive(buffers.value_ring.emptied.index(0))
     mbarrier.arrive(buffers.tile_done)
-    key_grads, value_grads = (totals[0] * scoring.scale).to(DTYPE), totals[1].to(DTYPE)
+    value_grads, key_grads = totals[0].to(DTYPE), (totals[1] * scoring.scale).to(DTYPE)
     mbarrier.wait(buffers.tile_done, turns.queued & 1)
     tile_in(buffers.value_grad_tiles, GROUP).store(value_grads)
     tile_in(buffers.tiles, key_pair + GROUP).store(key_grads)
     hand_over(buffers.totals_ring, 0)
+
+
+@gluon.jit
+def _store_rest(
+    total: gl.tensor, grad_key: Rows, work: WorkTile, GROUP: gl.constexpr, C: gl.constexpr
+) -> None:
+    """Shared memory has no room for it."""
+    rows = key_rows(grad_key, work, work.head, work.first + GROUP * GROUP_KEYS, work.keys)
+    store_rows(from_column(rows, C.value_dim), total, C.rest_width)
 
 
 @gluon.jit
@@ -80,13 +132,16 @@ def _visit_rows(
     buffers: Buffers,
     batch: Batch,
     given: Modifiers,
+    grad_key: Rows,
     GROUP: gl.constexpr,
     C: gl.constexpr,
 ) -> Turns:
     # At D 256 the totals fill the registers of eight warps, which are then the only group.
     ACROSS: gl.constexpr = gl.num_warps() // 4
-    HOLDS_KEYS: gl.constexpr = C.head_width == 64
-    of_scores: gl.constexpr = product_layout(4, ACROSS, C.tile_keys)
+    HOLDS_KEYS: gl.constexpr = C.value_width == 64
+    PART: gl.constexpr = C.for_a_part
+    ROWS: gl.constexpr = PART.tile_keys
+    of_scores: gl.constexpr = product_layout(4, ACROSS, ROWS)
     by_row: gl.constexpr = gl.SliceLayout(0, of_scores)
 
     ring, heads = buffers.ring, batch.shape.heads_per_key_head
@@ -100,77 +155,90 @@ def _visit_rows(
     # dQ mixes the keys, so padded ones must be zeros, and their tile is masked throughout.
     key_start, first_key = queued.work.sequence.key_start, queued.work.first + GROUP * GROUP_KEYS
     keys, values = _keys_and_values(buffers, key_pair, 0, C)
-    keys, values = own_keys(keys, GROUP), own_keys(values, GROUP)
+    keys, values = [own_keys(tile, GROUP) for tile in keys], own_keys(values, GROUP)
     if first_key < key_start:
-        clear_rows_before(keys, key_start - first_key)
+        for index in gl.static_range(len(keys)):
+            clear_rows_before(keys[index], key_start - first_key)
         clear_rows_before(values, key_start - first_key)
         fence_async_shared()
         barrier()
     masked_from = first_masked_row(queued, first_key, C)
     if HOLDS_KEYS:
-        keys = keys.load(left_operand_layout(of_scores))
+        keys = (keys[0].load(left_operand_layout(of_scores)),)
         values = values.load(left_operand_layout(of_scores))
         fence_async_shared()
         release(buffers.value_ring, 0)
 
     own = gl.arange(0, GROUP_KEYS, gl.SliceLayout(1, of_scores))
-    places = place_words(own, gl.arange(0, C.tile_keys, by_row), True)
-    totals = (zeros(GROUP_KEYS, C.head_width, product_layout(4, ACROSS, C.head_width)),) * 2
+    places = place_words(own, gl.arange(0, ROWS, by_row), True)
+    of_totals: gl.constexpr = product_layout(4, ACROSS, C.value_width)
+    totals = (zeros(GROUP_KEYS, C.value_width, of_totals),) * 2  # type: gl.tuple
+    if C.rest_width:
+        totals += (zeros(GROUP_KEYS, C.rest_width, product_layout(4, 1, C.rest_width)),)
     step, steps = first_step(queued, heads, C), count_steps(queued, heads, C)
     for number in loop(steps, disable_licm=not HOLDS_KEYS):
-        # Were it plainly 0, each operand's address would hold two registers for the whole loop.
-        zero = (step.row < 0).to(gl.int32)
-        all_keys, all_values = _keys_and_values(buffers, key_pair, zero, C)
-        if HOLDS_KEYS:
-            left = (keys,), (values,)  # type: gl.tuple
-        else:
-            left = [in_pieces(own_keys(tile, GROUP), C.head_dim) for tile in (all_keys, all_values)]
-        bias = start_bias(of, queued, step, of_scores, GROUP, C)
-        slot = await_filled(ring, ring_turn)
-        queries = tile_in(buffers.tiles, pair_at(pairs, slot))
-        grads = tile_in(buffers.tiles, pair_at(pairs, slot) + 1)
-        shifts = buffers.shifts.index(slot).load(by_row)[None, :]
-        # The second product starts from these, which spares their registers and the subtraction.
-        deltas = buffers.deltas.index(slot).load(by_row)[None, :]
-        deltas = deltas.broadcast_to(GROUP_KEYS, C.tile_keys)
-        unused = zeros(GROUP_KEYS, C.tile_keys, of_scores)
-        scores = start_row_products(left[0], in_pieces(queries, C.head_dim), unused, False)
-        weight_grads = start_row_products(left[1], in_pieces(grads, C.head_dim), deltas, True)
+        for part in gl.static_range(C.tile_keys // ROWS):
+            at = Step(step.head, step.row + part * ROWS)
+            # Were it plainly 0, each operand's address would hold two registers throughout.
+            zero = (at.row < 0).to(gl.int32)
+            all_keys, all_values = _keys_and_values(buffers, key_pair, zero, C)
+            if HOLDS_KEYS:
+                left = keys, (values,)  # type: gl.tuple
+            else:
+                own_tiles = [own_keys(tile, GROUP) for tile in all_keys]
+                left = of_rows(own_tiles, C), in_pieces(own_keys(all_values, GROUP), C.value_dim)
+            bias = start_bias(of, queued, at, of_scores, GROUP, PART)
+            slot = await_filled(ring, ring_turn) if part == 0 else slot_of(ring, ring_turn) + zero
+            operands, shifts = _operands(buffers, pairs, turn, slot, all_keys[part], part, C)
+            shifts = shifts.load(by_row)[None, :]
+            # The second product starts from these, which spares registers and the subtraction.
+            deltas = for_each_row(operands.deltas.load(by_row), GROUP_KEYS)
+            unused = zeros(GROUP_KEYS, ROWS, of_scores)
+            scores = start_row_products(left[0], of_rows(operands.queries, C), unused, False)
+            grads = in_pieces(operands.grads, C.value_dim)
+            weight_grads = start_row_products(left[1], grads, deltas, True)
 
-        scores = warpgroup_mma_wait(len(left[1]), deps=[scores])
-        is_edge = (step.row < queued.span.interior_begin) | (step.row >= masked_from)
-        at_head = for_step(of, given, queued, step, heads, C)
-        weights = weigh(
-            scores, shifts, bias, places, at_head, queued, step, first_key + zero, is_edge, C
-        )
-        # The last work tile's dV must have left before its memory is written again.
-        is_needed = number == (steps - 1 if HOLDS_KEYS else 0)
-        mbarrier.wait(buffers.totals_ring.emptied.index(0), ~turns.queued & 1, is_needed)
-        operands = Operands(turn, slot, queries, grads, all_keys)
-        if ACROSS == 2:
-            totals = add_step_alone(buffers, operands, weights, weight_grads, totals, C)
-        else:
-            is_first = number == 0
-            totals = add_step(buffers, operands, weights, weight_grads, totals, is_first, GROUP, C)
+            scores = warpgroup_mma_wait(len(grads), deps=[scores])
+            is_edge = (step.row < queued.span.interior_begin) | (step.row >= masked_from)
+            at_head = for_step(of, given, queued, step, heads, C)
+            weights = weigh(
+                scores, shifts, bias, places, at_head, queued, at, first_key + zero, is_edge, PART
+            )
+            if part == 0:  # The last work tile's dV must have left before its memory is written.
+                is_needed = number == (steps - 1 if HOLDS_KEYS else 0)
+                mbarrier.wait(buffers.totals_ring.emptied.index(0), ~turns.queued & 1, is_needed)
+            if ACROSS == 2:
+                totals = add_step_alone(buffers, operands, weights, weight_grads, totals, C)
+            else:
+                totals = add_step(
+                    buffers, operands, weights, weight_grads, totals, number == 0, GROUP, part, C
+                )
         step, ring_turn = step_after(step, queued, heads, C), next_turn(ring, ring_turn)
         turn += 1
 
-    if ACROSS == 1 and not HOLDS_KEYS:
+    if ACROSS == 1 and not HOLDS_KEYS and not C.rest_width:
         mbarrier.arrive(buffers.value_ring.emptied.index(0))
     turns = Turns(turns.queued, turn & 3, ring_turn, pairs)
     _end_tile(buffers, turns, totals, given.scoring, GROUP, C)
+    if C.rest_width:
+        _store_rest(totals[2] * given.scoring.scale, grad_key, queued.work, GROUP, C)
     return turns
 
 
 @gluon.jit
 def compute_keys(
-    buffers: Buffers, batch: Batch, given: Modifiers, GROUP: gl.constexpr, C: gl.constexpr
+    buffers: Buffers,
+    batch: Batch,
+    given: Modifiers,
+    grad_key: Rows,
+    GROUP: gl.constexpr,
+    C: gl.constexpr,
 ) -> None:
     zero = batch.shape.heads * 0
     turns = Turns(zero, zero, zero, first_pairs(zero))
     queued, queue_turn = receive_tile(buffers.work_tiles, zero, C)
     # Addresses hoisted out of this loop would be spilled.
     while condition(exists(queued), disable_licm=True):
-        turns = _visit_rows(queued, turns, buffers, batch, given, GROUP, C)
+        turns = _visit_rows(queued, turns, buffers, batch, given, grad_key, GROUP, C)
         turns = Turns(queue_turn, turns.step, turns.ring, turns.pairs)
         queued, queue_turn = receive_tile(buffers.work_tiles, queue_turn, C)

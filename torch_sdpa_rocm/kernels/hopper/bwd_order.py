@@ -54,13 +54,13 @@ def tile_scheduled_at(index: gl.tensor, batch: Batch, C: gl.constexpr) -> gl.ten
 @gluon.jit
 def has_share(turn: gl.tensor, GROUP: gl.constexpr, C: gl.constexpr) -> gl.tensor:
     """Two groups take 64 columns of a step's dQ each. If it has no more, they take turns."""
-    return ((turn & 1) == GROUP) | (C.head_width > 64)
+    return ((turn & 1) == GROUP) | (C.value_width > 64)
 
 
 @gluon.jit
-def share_phase(turn: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    """Of the barriers of the outlet that takes such a share."""
-    return (turn if C.head_width > 64 else turn >> 1) & 1
+def share_phase(turn: gl.tensor, PART: gl.constexpr, C: gl.constexpr) -> gl.tensor:
+    """Of the barriers of the outlet that takes such a share. That of the rest is a second part."""
+    return turn * 0 + PART if C.rest_width else (turn if C.value_width > 64 else turn >> 1) & 1
 
 
 @gluon.jit

@@ -9,9 +9,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ..arguments import FloatRows, Progress, Shape
+from ..common.one_pass import sums_stride
 from ..common.schedule import WorkTile, key_rows
-from ..common.tiles import Matrix
-from .bwd_buffers import Buffers, first_pairs, given_to_keys, pair_at
+from .bwd_buffers import Buffers, first_pairs, given_to_keys, outlet_of, pair_at
 from .bwd_order import (
     GROUP_KEYS,
     Gradients,
@@ -57,18 +57,21 @@ def _send_sums(
     for number in range(steps):
         while known < _steps_needed(queued, step, heads, C):
             known = uniform(gl.atomic_add(stored, 0, sem="acquire"))
-        rows = rows_of(sums.tensor, step, queued)
-        for group in gl.static_range(GROUPS):
-            if has_share(step_turn + number, group, C):
-                ring, tile = buffers.outlet_ring, buffers.outlet_tiles.index(group)
-                share = Matrix(rows.data + group * 64 % C.head_width, rows.row_stride, rows.rows)
-                mbarrier.wait(ring.filled.index(group), share_phase(step_turn + number, C))
-                if stores:
-                    start_store(sums, share, tile)
-                else:
-                    start_adding(sums, share, tile)
-                tma.store_wait(0)
-                release(ring, group)
+        rows, ring = rows_of(sums.tensor, step, queued), buffers.outlet_ring
+        for part in gl.static_range(len(sums.descriptors)):
+            for group in gl.static_range(GROUPS):
+                if has_share(step_turn + number, group, C):
+                    tile = outlet_of(buffers, group, part)
+                    column = part * C.value_dim + group * tile.shape[3] % C.value_width
+                    mbarrier.wait(
+                        ring.filled.index(group), share_phase(step_turn + number, part, C)
+                    )
+                    if stores:
+                        start_store(sums, rows, tile, part, column)
+                    else:
+                        start_adding(sums, rows, tile, part, column)
+                    tma.store_wait(0)
+                    release(ring, group)
         if stores & (number % REPORTED_STEPS == REPORTED_STEPS - 1) & (number < steps - 1):
             await_writes()
             gl.atomic_add(stored, REPORTED_STEPS, sem="release")
@@ -112,9 +115,10 @@ def empty_outlets(
     shape: Shape,
     C: gl.constexpr,
 ) -> None:
-    sums = describe(dq_accum, C.tile_keys, buffers.outlet_tiles.shape[4])
-    key_grads = describe(gradients.key, GROUP_KEYS, C.head_dim)
-    value_grads = describe(gradients.value, GROUP_KEYS, C.head_dim)
+    SHARE: gl.constexpr = buffers.outlet_tiles.shape[4]
+    sums = describe(dq_accum, C.tile_keys, sums_stride(C), SHARE, C.rest_width // 2)
+    key_grads = describe(gradients.key, GROUP_KEYS, C.value_dim, C.value_width)
+    value_grads = describe(gradients.value, GROUP_KEYS, C.value_dim, C.value_width)
     heads, ring = shape.heads_per_key_head, buffers.ring
     turn, step_turn, pairs = heads * 0, heads * 0, first_pairs(heads * 0)
     queued, queue_turn = receive_tile(buffers.work_tiles, turn, C)

@@ -10,7 +10,7 @@ from triton.experimental.gluon.language._core import _unwrap_if_constexpr, built
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ..arguments import Rows
-from ..common.tiles import Matrix, tile_width
+from ..common.tiles import Matrix
 from .products import memory_layout
 
 _start_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
@@ -56,40 +56,67 @@ def tile_in(tiles: gl.shared_memory_descriptor, slot: gl.tensor) -> gl.shared_me
     return tiles.index(slot).reshape([tiles.shape[3], tiles.shape[4]])
 
 
+@gluon.jit
+def allocate_rows(
+    COUNT: gl.constexpr, ROWS: gl.constexpr, DTYPE: gl.constexpr, C: gl.constexpr
+) -> gl.tuple:
+    """For Q or K: tiles as wide as V's, and then those of the rest if there is one."""
+    tiles = (allocate_tiles(COUNT, ROWS, C.value_width, DTYPE),)  # type: gl.tuple
+    if C.rest_width:
+        tiles += (allocate_tiles(COUNT, ROWS, C.rest_width, DTYPE),)
+    return tiles
+
+
+@builtin
+def bytes_in(tiles: Any, _semantic: Any = None) -> gl.constexpr:
+    bits = sum(math.prod(tile.shape) * tile.dtype.primitive_bitwidth for tile in tiles)
+    return gl.constexpr(bits // 8)
+
+
 class Described(NamedTuple):
     tensor: Rows
-    descriptor: tma.tensor_descriptor
+    descriptors: gl.tuple  # for a tile, and perhaps for the rest
 
 
 @gluon.jit
-def describe(tensor: Rows, ROWS: gl.constexpr, WIDTH: gl.constexpr) -> Described:
+def describe(
+    tensor: Rows,
+    ROWS: gl.constexpr,
+    WIDTH: gl.constexpr,
+    COPIED: gl.constexpr,
+    REST: gl.constexpr = 0,
+) -> Described:
     """One descriptor for all tiles, though each copy stops at the end of its own matrix.
 
     It describes one tile, which the two outer dimensions move to any address. Its own address must
-    be mapped: the engine goes there for rows that are out of bounds.
+    be mapped: the engine goes there for rows that are out of bounds. A copy takes `COPIED` columns,
+    or `REST`, and leaves out those from `WIDTH` on.
     """
     DTYPE: gl.constexpr = tensor.data.dtype.element_ty
     BYTES: gl.constexpr = DTYPE.primitive_bitwidth // 8
     STEPS: gl.constexpr = 1 << (COARSE - FINE)
-    descriptor = tma.make_tensor_descriptor(
-        tensor.data,
-        [STEPS, STEPS, ROWS, WIDTH],
-        [(1 << COARSE) // BYTES, (1 << FINE) // BYTES, tensor.row_stride, 1],
-        [1, 1, ROWS, max(tile_width(WIDTH), 64)],
-        swizzled(DTYPE, 4),
-    )
-    return Described(tensor, descriptor)
+    descriptors = gl.tuple([])
+    for part in gl.static_range(2 if REST else 1):
+        descriptor = tma.make_tensor_descriptor(
+            tensor.data,
+            [STEPS, STEPS, ROWS, WIDTH],
+            [(1 << COARSE) // BYTES, (1 << FINE) // BYTES, tensor.row_stride, 1],
+            [1, 1, ROWS, REST if part else COPIED],
+            swizzled(DTYPE, 4),
+        )
+        descriptors += (descriptor,)
+    return Described(tensor, descriptors)
 
 
 @gluon.jit
-def _corner(described: Described, matrix: Matrix) -> gl.tuple:
+def _corner(described: Described, matrix: Matrix, column: gl.tensor) -> gl.tuple:
     """Puts the matrix's last row on the described tile's. An offset below 0 wraps round."""
-    ROWS: gl.constexpr = described.descriptor.block_shape[2]
+    ROWS: gl.constexpr = described.descriptors[0].block_shape[2]
     row = ROWS - gl.minimum(gl.maximum(matrix.rows, 0), ROWS)
     start = matrix.data - row * matrix.row_stride
     offset = (start.to(gl.int64) - described.tensor.data.to(gl.int64)).to(gl.uint64)
     fine = (offset & ((1 << COARSE) - 1)) >> FINE
-    return (offset >> COARSE).to(gl.int32), fine.to(gl.int32), row, row * 0
+    return (offset >> COARSE).to(gl.int32), fine.to(gl.int32), row, row * 0 + column
 
 
 @gluon.jit
@@ -98,19 +125,41 @@ def start_load(
     matrix: Matrix,
     filled: gl.shared_memory_descriptor,
     tile: gl.shared_memory_descriptor,
+    PART: gl.constexpr = 0,
 ) -> None:
     """Of the matrix's first rows, and of zeros for those that it lacks."""
-    _start_load(source.descriptor, _corner(source, matrix), filled, tile)
+    corner = _corner(source, matrix, PART * source.descriptors[0].block_shape[3])
+    _start_load(source.descriptors[PART], corner, filled, tile)
 
 
 @gluon.jit
-def start_store(target: Described, matrix: Matrix, tile: gl.shared_memory_descriptor) -> None:
-    _start_store(target.descriptor, _corner(target, matrix), tile)
+def start_loads(
+    source: Described, matrix: Matrix, filled: gl.shared_memory_descriptor, tiles: gl.tuple
+) -> None:
+    for part in gl.static_range(len(tiles)):
+        start_load(source, matrix, filled, tiles[part], part)
 
 
 @gluon.jit
-def start_adding(target: Described, matrix: Matrix, tile: gl.shared_memory_descriptor) -> None:
-    _start_adding(target.descriptor, _corner(target, matrix), tile)
+def start_store(
+    target: Described,
+    matrix: Matrix,
+    tile: gl.shared_memory_descriptor,
+    PART: gl.constexpr = 0,
+    column: gl.tensor = 0,
+) -> None:
+    _start_store(target.descriptors[PART], _corner(target, matrix, column), tile)
+
+
+@gluon.jit
+def start_adding(
+    target: Described,
+    matrix: Matrix,
+    tile: gl.shared_memory_descriptor,
+    PART: gl.constexpr,
+    column: gl.tensor,
+) -> None:
+    _start_adding(target.descriptors[PART], _corner(target, matrix, column), tile)
 
 
 @gluon.jit

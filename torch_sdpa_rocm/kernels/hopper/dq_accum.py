@@ -6,6 +6,7 @@ import triton.language as tl
 from ..arguments import (
     Batch,
     Bias,
+    BiasCells,
     Dropout,
     FloatRows,
     Grid,
@@ -22,7 +23,7 @@ from ..arguments import (
     symbol_of,
 )
 from ..common.gradients import Saved
-from ..common.one_pass import Extras, preprocess_tile, store_redo_flag
+from ..common.one_pass import Extras, preprocess_tile, store_redo_flag, sums_stride
 from ..common.ordering import rank_sequence
 from ..common.schedule import WorkTile, query_rows, tiles_per_head, work_tile_at
 from ..common.seqlens import Sequence
@@ -75,7 +76,7 @@ def round_rows(
     C: tl.constexpr,
 ) -> None:
     """Writes part of a tile of dQ, with zeros in its padded rows, as many `rows` at a time."""
-    WIDTH: tl.constexpr = places.shape[0]
+    WIDTH: tl.constexpr = sums_stride(C)
     sums = query_rows(dq_accum, work, work.head, work.first, work.sequence.query_length)
     grads = query_rows(grad_query, work, work.head, work.first, work.queries)
     sources = rows[:, None] * WIDTH + places[None, :]
@@ -83,6 +84,7 @@ def round_rows(
     targets = rows[:, None] * grads.row_stride + columns
     for first in range(begin, tl.minimum(end, grads.rows), rows.shape[0]):
         is_live, is_row = rows[:, None] < sums.rows - first, rows[:, None] < grads.rows - first
+        is_live = within(is_live, places[None, :], WIDTH)
         total = tl.load(sums.data + first * WIDTH + sources, is_live, 0.0, cache_modifier=".cg")
         tl.store(
             grads.data + first * grads.row_stride + targets,
@@ -127,6 +129,7 @@ def bwd_preprocess(
     redo_flags: RedoFlags,
     query: Rows,
     bias: Bias,
+    bias_cells: BiasCells,
     dropout: Dropout,
     sinks: Sinks,
     lse_delta: tl.tensor,
@@ -140,7 +143,7 @@ def bwd_preprocess(
     shape, grid = batch.shape, batch.grid
     tl.store(queue.taken, 0, tl.program_id(0) == 0)
     if (grid.order.to(tl.int64) != 0) & (tl.program_id(0) < shape.batch):
-        rank_sequence(batch, C)
+        rank_sequence(batch, C, bias_cells if C.extras else None)
     no_order = tl.full([], 0, tl.int64).to(grid.order.dtype)
     unranked = Grid(
         grid.first_batch, grid.first_head, grid.pairs, grid.heads_per_xcd, grid.xcds, no_order

@@ -22,7 +22,8 @@ from ..common.sinks import sink_of_head
 from .channel import along_lanes
 from .dependent_launch import await_earlier_kernel
 from .fwd_loader import GROUP_ROWS, close_buffers, load_tiles, open_buffers
-from .fwd_rows import Results, compute_rows
+from .fwd_results import Results
+from .fwd_rows import compute_rows
 from .scheduler import (
     GROUP_REGISTERS,
     HELPER_REGISTERS,
@@ -41,7 +42,8 @@ def _clear_padding(batch: Batch, cells: BiasCells, results: Results, C: gl.const
         queued = queued_tile_at(index, batch, cells, False, C)
         if is_empty(queued):
             work = queued.work
-            clear_tile(query_rows(results.output, work, work.head, work.first, work.queries), C)
+            output = query_rows(results.output, work, work.head, work.first, work.queries)
+            clear_tile(output, C.value_dim, C)
             rows = gl.arange(0, C.tile_rows, along_lanes(1))
             logsumexps = logsumexps_of_tile(results.logsumexp, work, batch.shape) + rows
             live = row_is_live(work.first + rows, work.sequence.query_length)

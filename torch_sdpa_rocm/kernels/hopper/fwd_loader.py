@@ -19,7 +19,7 @@ from .channel import (
     open_mailbox,
     open_ring,
 )
-from .copy_engine import Described, allocate_tiles, describe, start_load
+from .copy_engine import Described, allocate_rows, allocate_tiles, bytes_in, describe, start_loads
 from .scheduler import QueuedTile, exists, message_words, receive_tile, request_tile
 
 GROUP_ROWS = gl.constexpr(64)
@@ -29,7 +29,7 @@ NOTICE = gl.constexpr(6)
 
 class Feed(NamedTuple):
     ring: Ring
-    tiles: gl.shared_memory_descriptor
+    tiles: gl.tuple  # as `allocate_rows` parts them
 
 
 class Buffers(NamedTuple):
@@ -44,12 +44,11 @@ def open_buffers(DTYPE: gl.constexpr, C: gl.constexpr) -> Buffers:
     GROUPS: gl.constexpr = C.tile_rows // GROUP_ROWS
     return Buffers(
         open_mailbox(GROUPS + 1, message_words(C)),
-        Feed(open_ring(1, GROUPS), allocate_tiles(GROUPS, GROUP_ROWS, C.head_width, DTYPE)),
+        Feed(open_ring(1, GROUPS), allocate_rows(GROUPS, GROUP_ROWS, DTYPE, C)),
+        Feed(open_ring(C.stages, GROUPS), allocate_rows(C.stages, C.tile_keys, DTYPE, C)),
         Feed(
-            open_ring(C.stages, GROUPS), allocate_tiles(C.stages, C.tile_keys, C.head_width, DTYPE)
-        ),
-        Feed(
-            open_ring(C.stages, GROUPS), allocate_tiles(C.stages, C.tile_keys, C.head_width, DTYPE)
+            open_ring(C.stages, GROUPS),
+            (allocate_tiles(C.stages, C.tile_keys, C.value_width, DTYPE),),
         ),
     )
 
@@ -66,14 +65,13 @@ def close_buffers(buffers: Buffers) -> None:
 def _load_queries(
     source: Described, feed: Feed, turn: gl.tensor, queued: QueuedTile, C: gl.constexpr
 ) -> gl.tensor:
-    GROUPS: gl.constexpr = C.tile_rows // GROUP_ROWS
     work, slot = queued.work, await_empty(feed.ring, turn)
     filled = feed.ring.filled.index(slot)
-    mbarrier.expect(filled, GROUPS * source.descriptor.block_type.nbytes)
-    for group in gl.static_range(GROUPS):
+    mbarrier.expect(filled, bytes_in(feed.tiles))
+    for group in gl.static_range(C.tile_rows // GROUP_ROWS):
         first = work.first + group * GROUP_ROWS
         rows = query_rows(source.tensor, work, work.head, first, work.sequence.query_length)
-        start_load(source, rows, filled, feed.tiles.index(group))
+        start_loads(source, rows, filled, [tiles.index(group) for tiles in feed.tiles])
     return next_turn(feed.ring, turn)
 
 
@@ -88,8 +86,9 @@ def _load_keys(
 ) -> None:
     keys = key_rows(source.tensor, queued.work, head, first_key, queued.span.end)
     slot = await_empty(feed.ring, turn)
-    mbarrier.expect(feed.ring.filled.index(slot), source.descriptor.block_type.nbytes)
-    start_load(source, keys, feed.ring.filled.index(slot), feed.tiles.index(slot))
+    filled, tiles = feed.ring.filled.index(slot), [tiles.index(slot) for tiles in feed.tiles]
+    mbarrier.expect(filled, bytes_in(tiles))
+    start_loads(source, keys, filled, tiles)
 
 
 @gluon.jit
@@ -97,8 +96,9 @@ def load_tiles(
     buffers: Buffers, query: Rows, key: Rows, value: Rows, shape: Shape, C: gl.constexpr
 ) -> None:
     """Keys run one tile ahead of values, as the products do."""
-    queries = describe(query, GROUP_ROWS, C.head_dim)
-    keys, values = describe(key, C.tile_keys, C.head_dim), describe(value, C.tile_keys, C.head_dim)
+    queries = describe(query, GROUP_ROWS, C.head_dim, C.value_width, C.rest_width)
+    keys = describe(key, C.tile_keys, C.head_dim, C.value_width, C.rest_width)
+    values = describe(value, C.tile_keys, C.value_dim, C.value_width)
     query_turn, turn = shape.heads * 0, shape.heads * 0
     queued, queue_turn = receive_tile(buffers.work_tiles, turn, C)
     while exists(queued):

@@ -1,11 +1,9 @@
 """A group of warps of the forward kernel, which computes 64 rows of each work tile.
 
-A step multiplies the next tile of keys and the last tile's weights, and weighs the new scores while
-the second product runs. Steps run on from one work tile into the next, so the pipeline fills only
-once. One loop serves all of them: a second copy of it would overflow the instruction cache.
+A step multiplies the next tile of keys and the last tile's weights, then weighs the new scores
+while another group has the tensor cores. Steps run on from one work tile into the next, so the
+pipeline fills only once. One loop serves all: a second copy would overflow the instruction cache.
 """
-
-from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -17,35 +15,25 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.language import condition
 from triton.language import range as loop
 
-from ..arguments import Batch, Residual, Rows, Shape, Sinks
+from ..arguments import Batch
 from ..common.alibi import add_alibi
 from ..common.bias_cells import is_changed, next_shown, read_cells
 from ..common.dropout import are_kept, place_words
 from ..common.gluon_scores import Modifiers, capped, of_head, softmax_scale, with_bias, without_bias
-from ..common.gluon_softmax import masked, scale_rows, sums_by_lane
-from ..common.mask import row_is_live
-from ..common.residual import is_given, residual_of, residual_rows
-from ..common.schedule import WorkTile, logsumexps_of_tile, query_rows
-from ..common.sinks import has_sinks, sink_of_head
-from ..common.softmax import (
-    Softmax,
-    conditional_rescale,
-    exp_scores,
-    finish_softmax,
-    largest_weight,
-)
-from ..common.tiles import Matrix, within
+from ..common.gluon_softmax import masked, scale_rows
 from .channel import await_filled, next_turn, release
 from .copy_engine import barrier, clear_rows_before, tile_in
-from .fwd_loader import GROUP_ROWS, Buffers
+from .fwd_loader import GROUP_ROWS, Buffers, Feed
+from .fwd_results import Results, finish_rows, store_output
+from .fwd_softmax import added, carried_over, start_running, weigh
 from .products import (
     LANE_BITS,
-    in_pieces,
+    by_row,
     left_operand_layout,
-    memory_layout,
+    of_rows,
+    only,
     packed,
     product_layout,
-    residual_layout,
     start_row_products,
     unpacked,
     zeros,
@@ -53,95 +41,9 @@ from .products import (
 from .scheduler import QueuedTile, exists, no_tile, receive_tile
 
 
-class Results(NamedTuple):
-    output: Rows
-    logsumexp: gl.tensor
-    residual: Residual
-    sinks: Sinks
-
-
 @gluon.jit
-def _by_row(values: gl.tensor, like: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(values, gl.SliceLayout(1, like.type.layout), assert_trivial=True)
-
-
-@gluon.jit
-def _finish_rows(
-    state: Softmax,
-    top: gl.tensor,
-    work: WorkTile,
-    results: Results,
-    of: Modifiers,
-    shape: Shape,
-    GROUP: gl.constexpr,
-    C: gl.constexpr,
-) -> gl.tensor:
-    """Stores the logsumexps, and gives the factors that normalise the rows: 0 for no result."""
-    BY_ROW: gl.constexpr = state.row_max.type.layout
-    offsets = GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, BY_ROW)
-    rows = work.first + offsets
-    row_sum = gl.convert_layout(gl.sum(state.row_sum, 1), BY_ROW, assert_trivial=True)
-    of_ones = Softmax(state.row_max, row_sum, gl.full_like(row_sum, 1.0)[:, None])
-    live = row_is_live(rows, work.sequence.query_length)
-    scale = softmax_scale(of.scoring, C)
-    largest = largest_weight(top, state.row_max, scale, C.shifts_rows)
-    surplus = largest.to(results.output.data.dtype.element_ty).to(gl.float32) - largest
-    if has_sinks(results.sinks):
-        sink = sink_of_head(results.sinks, work.head)
-        factors, logsumexps = finish_softmax(of_ones, scale, live, surplus, sink)
-    else:
-        factors, logsumexps = finish_softmax(of_ones, scale, live, surplus)
-    if C.dropout:
-        factors *= of.dropout.rescale
-    addresses = logsumexps_of_tile(results.logsumexp, work, shape) + offsets
-    gl.store(addresses, logsumexps, rows < work.queries)
-    return gl.convert_layout(factors.reshape([GROUP_ROWS]), BY_ROW, assert_trivial=True)
-
-
-@gluon.jit
-def _store_residual(steps: gl.tensor, kept: Matrix, C: gl.constexpr) -> None:
-    layout: gl.constexpr = residual_layout(C.value_width)
-    if C.interleaves_residual:
-        runs = steps.reshape([GROUP_ROWS, C.value_dim // 64, 8, 4, 2]).permute([0, 1, 3, 2, 4])
-        steps = runs.reshape([GROUP_ROWS, C.value_dim])
-    tile = gl.convert_layout(steps, layout, assert_trivial=C.interleaves_residual)
-    rows = gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, layout))[:, None]
-    columns = gl.arange(0, C.value_width, gl.SliceLayout(0, layout))[None, :]
-    gl.store(
-        kept.data + (rows * C.value_dim + columns),
-        tile,
-        within(rows < kept.rows, columns, C.value_dim),
-    )
-
-
-@gluon.jit
-def _store(
-    total: gl.tensor,
-    has_result: gl.tensor,
-    work: WorkTile,
-    results: Results,
-    shape: Shape,
-    GROUP: gl.constexpr,
-    C: gl.constexpr,
-) -> None:
-    output, first = results.output, work.first + GROUP * GROUP_ROWS
-    DTYPE: gl.constexpr = output.data.dtype.element_ty
-    OF_TOTAL: gl.constexpr = total.type.layout
-    if is_given(results.residual):
-        kept = residual_rows(results.residual, work, first, shape, C)
-        _store_residual(residual_of(total, total.to(DTYPE)), kept, C)
-    words = packed(total, DTYPE)
-    words = gl.where(_by_row(has_result, words)[:, None], words, 0)
-    layout: gl.constexpr = memory_layout(total.shape[1], 4)
-    tile = gl.convert_layout(unpacked(words, DTYPE, OF_TOTAL), layout)
-    rows = gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, layout))[:, None]
-    columns = gl.arange(0, total.shape[1], gl.SliceLayout(0, layout))[None, :]
-    matrix = query_rows(output, work, work.head, first, work.queries)
-    gl.store(
-        matrix.data + (rows * matrix.row_stride + columns),
-        tile,
-        within(rows < matrix.rows, columns, C.value_dim),
-    )
+def _pieces_in(feed: Feed, slot: gl.tensor, C: gl.constexpr) -> gl.tuple:
+    return of_rows([tile_in(tiles, slot) for tiles in feed.tiles], C)
 
 
 @gluon.jit
@@ -149,7 +51,7 @@ def _clear_values_before(
     buffers: Buffers, turn: gl.tensor, end: gl.tensor, C: gl.constexpr
 ) -> None:
     """An aligned tile may begin in the padding. Both groups clear it alike."""
-    tile = tile_in(buffers.value.tiles, await_filled(buffers.value.ring, turn))
+    tile = tile_in(buffers.value.tiles[0], await_filled(buffers.value.ring, turn))
     MOST: gl.constexpr = C.key_alignment
     for first in gl.static_range(0, MOST, 16):
         clear_rows_before(tile.slice(first, 16), end - first)
@@ -196,17 +98,15 @@ def compute_rows(
     C: gl.constexpr,
 ) -> None:
     """The first step's second product and the last step's first one read stale memory, unused."""
-    GROUPS: gl.constexpr = C.tile_rows // GROUP_ROWS
-    DTYPE: gl.constexpr = buffers.key.tiles.dtype
-    HOLDS_QUERIES: gl.constexpr = C.head_width < 256
+    DTYPE: gl.constexpr = buffers.key.tiles[0].dtype
+    NEEDS_REGISTERS: gl.constexpr = C.has_bias or C.dropout or C.alibi
+    HOLDS_QUERIES: gl.constexpr = C.head_dim <= 128 and not NEEDS_REGISTERS
     of_scores: gl.constexpr = product_layout(4, 1, C.tile_keys)
-    of_total: gl.constexpr = product_layout(4, 1, C.head_width)
+    of_total: gl.constexpr = product_layout(4, 1, C.value_width)
     own_rows = GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, of_scores))
-    row_max = gl.full_like(own_rows, 0.0, dtype=gl.float32)
-    top = row_max  # That one lags.
-    row_sum = sums_by_lane(zeros(GROUP_ROWS, C.tile_keys, of_scores), 4, 2)
+    state = start_running(zeros(GROUP_ROWS, C.tile_keys, of_scores))
     words = packed(zeros(GROUP_ROWS, C.tile_keys, of_scores), DTYPE)
-    total = zeros(GROUP_ROWS, C.head_width, of_total)
+    total = zeros(GROUP_ROWS, C.value_width, of_total)
     columns = gl.arange(0, C.tile_keys, gl.SliceLayout(0, of_scores))
     places = place_words(own_rows, columns, False)
     shape, scale = batch.shape, softmax_scale(given.scoring, C)
@@ -220,7 +120,7 @@ def compute_rows(
         of = of_head(given, batch, queued.work, gl.maximum(queued.work.head, 0), C)
         query_slot = await_filled(buffers.query.ring, query_turn, exists(queued))
         query_turn = next_turn(buffers.query.ring, query_turn)
-        queries = in_pieces(tile_in(buffers.query.tiles, GROUP), C.head_dim)
+        queries = _pieces_in(buffers.query, GROUP, C)
         if HOLDS_QUERIES:
             queries = [piece.load(left_operand_layout(of_scores)) for piece in queries]
             fence_async_shared()
@@ -245,12 +145,12 @@ def compute_rows(
                     of.cells, work, work.head, own_rows, first_key, columns, C, is_read
                 )
             key_slot = await_filled(buffers.key.ring, turn, exists(queued))
-            keys = in_pieces(tile_in(buffers.key.tiles, key_slot), C.head_dim)
+            keys = _pieces_in(buffers.key, key_slot, C)
             scores = start_row_products(
                 queries, keys, zeros(GROUP_ROWS, C.tile_keys, of_scores), False
             )
             value_slot = await_filled(buffers.value.ring, earlier_turn, earlier_turn >= 0)
-            value_tile = tile_in(buffers.value.tiles, gl.maximum(value_slot, 0))
+            value_tile = tile_in(buffers.value.tiles[0], gl.maximum(value_slot, 0))
             used = unpacked(words, DTYPE, left_operand_layout(of_total))
             summed = warpgroup_mma(used, value_tile, total, use_acc=~total_is_new, is_async=True)
 
@@ -258,38 +158,23 @@ def compute_rows(
             release(buffers.key.ring, key_slot, exists(queued))
             scores = _modified(scores, bias, of, queued, own_rows, first_key, C)
             is_first = first_key == queued.span.begin
-            tile_max = gl.max(scores, 1)
-            rescale = conditional_rescale(
-                gl.where(is_first, float("-inf"), row_max), tile_max, scale, C.shifts_rows
-            )
-            weights = exp_scores(rescale, scores, True)
-            sums = sums_by_lane(weights, 4, 2)
-            if C.dropout:
-                kept = are_kept(
-                    of.dropout, queued.work.first + own_rows, first_key, columns, False, places
-                )
-                weights = gl.where(kept, weights, 0.0)
-            if GROUPS > 1:
-                # Both are over at once, but keep the compilers from moving the next wait up. A lone
-                # group gains nothing by it: other workgroups fill its gaps.
-                weights, sums = warpgroup_mma_wait(1, deps=[weights, sums])
-                await_filled(buffers.value.ring, earlier_turn, earlier_turn >= 0)
+            # There are no registers for both the scores and two steps' weights.
             total, _ = warpgroup_mma_wait(0, deps=[summed, used])
             release(buffers.value.ring, value_slot, earlier_turn >= 0)
-            words = packed(weights, DTYPE)
+            words, own, has_looked = weigh(state, scores, scale, is_first, DTYPE, C)
+            if C.dropout:
+                rows = queued.work.first + own_rows
+                words = only(words, are_kept(of.dropout, rows, first_key, columns, False, places))
 
-            factors, ends_a_tile = rescale.alpha, is_first & exists(earlier)
-            if ends_a_tile:
-                state = Softmax(row_max, row_sum, total)
-                factors = _finish_rows(state, top, earlier.work, results, given, shape, GROUP, C)
-            total = scale_rows(total, _by_row(factors, total), C.head_width // 2)
-            if ends_a_tile:
-                _store(total, factors != 0.0, earlier.work, results, shape, GROUP, C)
-            row_sum = gl.where(
-                is_first, sums, sums + row_sum * _by_row(rescale.alpha, sums)[:, None]
-            )
-            top = gl.where(is_first, tile_max, gl.maximum(top, tile_max))
-            row_max, total_is_new = rescale.row_max, is_first
+            if has_looked:
+                factors, ends_a_tile = own.rescale.alpha, is_first & exists(earlier)
+                if ends_a_tile:
+                    factors = finish_rows(state, earlier.work, results, given, shape, GROUP, C)
+                total = scale_rows(total, by_row(factors, total), C.value_width // 2)
+                if ends_a_tile:
+                    store_output(total, factors != 0.0, earlier.work, results, shape, GROUP, C)
+                state = carried_over(state, own.rescale.alpha, is_first)
+            state, total_is_new = added(state, own), is_first
             earlier_turn, turn = turn, next_turn(buffers.key.ring, turn)
 
         if not HOLDS_QUERIES:

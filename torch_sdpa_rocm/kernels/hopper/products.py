@@ -6,6 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
+from ..common.tiles import Matrix, within
+
 LANE_BITS = gl.constexpr(6)  # of a result's column, that its lane decides
 
 
@@ -43,6 +45,18 @@ def zeros(ROWS: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr) -> gl
 
 
 @gluon.jit
+def for_each_row(values: gl.tensor, ROWS: gl.constexpr) -> gl.tensor:
+    """Copies them now. Between two products, ptxas would first wait for the earlier one."""
+    tile = values[None, :].broadcast_to(ROWS, values.shape[0])
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tile], gl.float32, False, 1)
+
+
+@gluon.jit
+def by_row(values: gl.tensor, like: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(values, gl.SliceLayout(1, like.type.layout), assert_trivial=True)
+
+
+@gluon.jit
 def packed(tile: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     """Rounded, two to a word. LLVM would carry the halves round a loop in swapped order."""
     BF16: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
@@ -50,6 +64,14 @@ def packed(tile: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     even, odd = tile.reshape([tile.shape[0], tile.shape[1] // 2, 2]).split()
     ROUND: gl.constexpr = BF16 if DTYPE.is_bf16() else FP16
     return gl.inline_asm_elementwise(ROUND, "=r,r,r", [even, odd], gl.int32, True, 1)
+
+
+@gluon.jit
+def only(words: gl.tensor, kept: gl.tensor) -> gl.tensor:
+    """Clears the other halves of a packed tile."""
+    even, odd = kept.reshape([words.shape[0], words.shape[1], 2]).split()
+    words = gl.where(even, words, words & -0x10000)
+    return gl.where(odd, words, words & 0xFFFF)
 
 
 @gluon.jit
@@ -73,12 +95,31 @@ def start_product(
 
 
 @gluon.jit
+def store_rows(matrix: Matrix, tile: gl.tensor, WIDTH: gl.constexpr) -> None:
+    rows = gl.arange(0, tile.shape[0], gl.SliceLayout(1, tile.type.layout))[:, None]
+    columns = gl.arange(0, tile.shape[1], gl.SliceLayout(0, tile.type.layout))[None, :]
+    addresses = matrix.data + (rows * matrix.row_stride + columns)
+    gl.store(addresses, tile, within(rows < matrix.rows, columns, WIDTH))
+
+
+@gluon.jit
 def in_pieces(tile: gl.shared_memory_descriptor, DEPTH: gl.constexpr) -> gl.tuple:
-    """Leaves out the spare columns of a tile, where one more product can take the rest."""
-    if DEPTH > 64 and DEPTH <= 96:
-        return tile.slice(0, 64, 1), tile.slice(64, 16 if DEPTH <= 80 else 32, 1)
-    else:
+    """Leaves out the spare columns of a tile. Each piece is a power of two wide."""
+    STEPS: gl.constexpr = max((DEPTH + 15) // 16, 4)
+    if tile.shape[1] == STEPS * 16:
         return (tile,)
+    else:
+        pieces = gl.tuple([])
+        for bit in gl.static_range(3, -1, -1):
+            if STEPS >> bit & 1:
+                pieces += (tile.slice(STEPS >> bit + 1 << bit + 5, 16 << bit, 1),)
+        return pieces
+
+
+@gluon.jit
+def of_rows(tiles: gl.tuple, C: gl.constexpr) -> gl.tuple:
+    """The pieces of Q or K, from their tile and perhaps its rest."""
+    return in_pieces(tiles[0], C.value_dim) + tiles[1:]
 
 
 @gluon.jit

@@ -11,11 +11,11 @@ from ..common.bias_cells import Granules, granules_of, shown_part
 from ..common.bounds import KeySpan, key_span, row_span
 from ..common.schedule import WorkTile, tiles_per_head, work_tile_at
 from ..common.seqlens import Sequence
-from ..common.tiles import Matrix, within
+from ..common.tiles import Matrix
 from ..constants import Constants
 from .channel import Mailbox, receive, send, uniform
 from .dependent_launch import await_earlier_kernel
-from .products import memory_layout
+from .products import memory_layout, store_rows
 
 # Two groups that compute and four helping warps share a multiprocessor's registers.
 GROUP_REGISTERS, HELPER_REGISTERS = gl.constexpr(240), gl.constexpr(24)
@@ -121,16 +121,14 @@ def request_tile(mailbox: Mailbox, pred: gl.tensor) -> None:
 
 
 @gluon.jit
-def clear_tile(matrix: Matrix, C: gl.constexpr) -> None:
-    layout: gl.constexpr = memory_layout(C.head_width, 1)
+def clear_tile(matrix: Matrix, WIDTH: gl.constexpr, C: gl.constexpr) -> None:
     AT_ONCE: gl.constexpr = 1024 // C.head_width
-    rows = gl.arange(0, AT_ONCE, gl.SliceLayout(1, layout))[:, None]
-    columns = gl.arange(0, C.head_width, gl.SliceLayout(0, layout))[None, :]
+    DTYPE: gl.constexpr = matrix.data.dtype.element_ty
+    layout: gl.constexpr = memory_layout(C.head_width, 1)
+    nothing = gl.full([AT_ONCE, C.head_width], 0.0, DTYPE, layout)
     for first in range(0, gl.minimum(C.tile_rows, matrix.rows), AT_ONCE):
-        offsets = (first + rows) * matrix.row_stride + columns
-        gl.store(
-            matrix.data + offsets, 0.0, within(first + rows < matrix.rows, columns, C.head_dim)
-        )
+        data = matrix.data + first * matrix.row_stride
+        store_rows(Matrix(data, matrix.row_stride, matrix.rows - first), nothing, WIDTH)
 
 
 @gluon.jit

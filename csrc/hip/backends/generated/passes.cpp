@@ -62,10 +62,9 @@ void run_generated(const Problem& problem, const Choice& choice, const Backward&
     shifts = both.select(2, 0);
     deltas = both.select(2, 1);
     if (plans[choice.main]->kind().tuned->adds_dq) {
-      // Rows of whole sectors, so that no atomic straddles two; for Hopper's copies, whole tiles.
-      const int64_t width = problem.gpu->vendor == Vendor::Amd
-                                ? (problem.head_dim + 15) / 16 * 16
-                                : std::bit_ceil(std::max<uint64_t>(problem.head_dim, 64));
+      // Whole sectors, so that no atomic straddles two. Hopper shuffles each run of 32.
+      const int64_t run = problem.gpu->vendor == Vendor::Amd ? 16 : 32;
+      const int64_t width = (problem.head_dim + run - 1) / run * run;
       dq_accum = at::empty({like.size(0), like.size(1), like.size(2), width}, like.options());
     }
     launch.add_one_pass(*plans[choice.main - 1], shifts, deltas, dq_accum);
