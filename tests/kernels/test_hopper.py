@@ -209,6 +209,19 @@ def test_a_late_key_that_outweighs_the_earlier_ones(loaded, dim, dtype):
 
 
 @pytest.mark.gpu
+@each_size
+@pytest.mark.parametrize(("queries", "keys"), [(65, 33), (128, 77), (100, 300), (500, 128)])
+def test_short_sequences_with_modifiers(loaded, size, queries, keys):
+    inputs = random_inputs(3, 4, queries, keys, key_heads=2, **size)
+    options = {"query_lengths": [queries, 1, 40], "key_lengths": [keys, keys - 1, 20]}
+    options |= {"sinks": torch.randn(4), "dropout_p": 0.1, "dropout_seed": [1]}
+    options |= {"bias": torch.rand(3, 1, queries, keys) > 0.2}
+    check_call(*inputs, **options)
+    check_gradients(*inputs, **options, spoils_keyless_rows=False)
+    assert loaded >= ONE_PASS
+
+
+@pytest.mark.gpu
 def test_a_batch_that_is_ranked_by_its_mask(loaded):
     inputs = random_inputs(24, 2, queries=200, keys=1100)
     bias = (torch.arange(1100) < torch.randint(1101, (24, 1)))[:, None, None]

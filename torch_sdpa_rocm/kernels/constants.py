@@ -65,7 +65,7 @@ class Constants:
 
     @property
     def head_width(self) -> int:
-        """Of a tuned kernel's tiles of Q and K. No product reaches their spare columns."""
+        """The power of two that holds a row of Q or K in a tuned kernel."""
         return 1 << (max(self.head_dim, 64) - 1).bit_length()
 
     @property
