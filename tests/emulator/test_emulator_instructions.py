@@ -95,6 +95,7 @@ CASES = {
     "median": ("gfx942", "v_add_u32 v3, -9, v0\n v_med3_i32 v2, v3, 5, -4\n v_add_u32 v2, 4, v2", lambda n: min(max(n - 9, -4), 5) + 4),
     "largest_is_unsigned": ("gfx950", "v_add_u32 v3, -9, v0\n v_max3_u32 v2, 20, v3, 30\n v_and_b32 v2, 63, v2", lambda n: n + 55 if n < 9 else max(n - 9, 30)),
     "bf16_constant_is_the_upper_half": ("gfx1250", "v_mov_b32 v3, 0x4040\n v_fma_mix_f32_bf16 v2, v3, 2.0, 0 op_sel:[0,1,0] op_sel_hi:[1,1,0]\n v_cvt_u32_f32 v2, v2", lambda n: 6),
+    "leading_zeros": ("gfx942", "s_mov_b32 s8, 0x34\n s_mov_b32 s9, 0\n s_flbit_i32_b64 s10, s[8:9]\n s_flbit_i32_b32 s11, s9\n s_mul_i32 s10, s10, s11\n v_subrev_u32 v2, s10, v0", lambda n: n + 58),
     "ones_and_trailing_zeros": ("gfx942", "s_mov_b32 s8, 0\n s_mov_b32 s9, 0x34\n s_ff1_i32_b64 s10, s[8:9]\n s_bcnt1_i32_b64 s11, s[8:9]\n s_mul_i32 s10, s10, s11\n v_mov_b32 v3, s10\n v_bcnt_u32_b32 v2, v0, v3", lambda n: 34 * 3 + n.bit_count()),
     "sign_bits": ("gfx942", "v_add_u32 v3, -9, v0\n v_ffbh_i32 v2, v3", lambda n: -1 if n in (8, 9) else 32 - max(n - 9, 8 - n).bit_length()),
     "carry": ("gfx942", "v_add_co_u32 v3, vcc, -8, v0\n v_addc_co_u32 v2, vcc, 0, v2, vcc", lambda n: 99 + (n >= 8)),

@@ -4,11 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
-from support.raw_launch import launch
-from torch_sdpa_rocm.generator import compiler
+from support.raw_launch import launch_probe
 from torch_sdpa_rocm.generator.spec import KernelSpec
 from torch_sdpa_rocm.kernels.arguments import symbol_of
-from torch_sdpa_rocm.kernels.chips import find_chip
 from torch_sdpa_rocm.kernels.common.schedule import work_tile_at
 from torch_sdpa_rocm.kernels.registry import Tiles
 
@@ -24,12 +22,7 @@ def _note_last_keys(logsumexp, batch, C: tl.constexpr):
     tl.store(logsumexp + work.query_origin + rows, notes.to(tl.float32), rows < work.queries)
 
 
-def test_packed_queries_over_paged_keys(monkeypatch):
-    monkeypatch.setattr(compiler, "source_of", lambda _: _note_last_keys)
-    built = KernelSpec("bf16", 64, 64, packed=True, pages="bf16"), find_chip("gfx942")
-    tiles = Tiles(ROWS, 0, 1, 1, 0, 0, 1)
-    kernel = compiler.to_kernel(compiler.run_triton(*built, tiles), *built, tiles)
-
+def test_packed_queries_over_paged_keys():
     # A token of padding, a chunk of 6, an idle sequence, one token, and two of padding.
     offsets = torch.tensor([0, 1, 7, 7, 8, 10], dtype=torch.int32)
     lengths, notes = torch.tensor([20, 5, 300], dtype=torch.int32), torch.zeros(10)
@@ -43,11 +36,11 @@ def test_packed_queries_over_paged_keys(monkeypatch):
         **{f"batch.shape.{name}": 1 for name in ("heads", "heads_per_key_head")},
         **{"batch.shape.queries": 10, "batch.shape.keys": 512, "batch.shape.batch": 5},
     }
-    launch(
-        "gfx942",
-        kernel.code,
-        kernel.symbol,
-        [values.get(name, 0).to_bytes(size, "little") for name, size in kernel.parameters],
+    launch_probe(
+        _note_last_keys,
+        KernelSpec("bf16", 64, 64, packed=True, pages="bf16"),
+        Tiles(ROWS, 0, 1, 1, 0, 0, 1),
+        values,
         inputs={"offsets": offsets, "lengths": lengths},
         outputs={"notes": notes},
         grid=(10 // ROWS + 5, 1, 1),

@@ -3,7 +3,10 @@
 import contextlib
 import ctypes
 from ctypes import POINTER, byref, c_bool, c_char_p, c_int64, c_size_t, c_void_p
+from unittest import mock
 
+from torch_sdpa_rocm.generator import compiler
+from torch_sdpa_rocm.kernels.chips import find_chip
 from torch_sdpa_rocm.testing import _emulator, emulate
 
 runtime = ctypes.CDLL(_emulator.__file__)
@@ -96,3 +99,12 @@ def launch(*arguments, **options):
 
 def timed_launch(*arguments, **options):
     return _emulation_after(*arguments, is_timed=True, **options)._stream.launches[0].timing
+
+
+def launch_probe(function, spec, tiles, values, **options):
+    """A test's own kernel on gfx942, built as `spec` would be. Arguments not in `values` are 0."""
+    built = spec, find_chip("gfx942"), tiles
+    with mock.patch.object(compiler, "source_of", lambda _: function):
+        kernel = compiler.to_kernel(compiler.run_triton(*built), *built)
+    arguments = [values.get(name, 0).to_bytes(size, "little") for name, size in kernel.parameters]
+    launch("gfx942", kernel.code, kernel.symbol, arguments, **options)

@@ -93,6 +93,8 @@ void add_bitwise(Table& table, const std::string& size) {
   table.add("s_bcnt1_i32_b" + size, scalar([](T a) { return nonzero<u32>(std::popcount(a)); }));
   table.add("s_ff1_i32_b" + size + " s_ctz_i32_b" + size,
             scalar([](T a) -> i32 { return a ? std::countr_zero(a) : -1; }));
+  table.add("s_flbit_i32_b" + size,
+            scalar([](T a) -> i32 { return a ? std::countl_zero(a) : -1; }));
   table.add("s_bitcmp0_b" + size,
             scalar([](T a, u32 n) { return field(a, n & kShiftMask, 1) == 0; }));
   table.add("s_bitcmp1_b" + size,

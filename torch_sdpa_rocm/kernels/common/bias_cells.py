@@ -16,7 +16,7 @@ import triton.language as tl
 
 from ..arguments import BiasCells
 from .bounds import KeySpan
-from .intrinsics import count_ones
+from .intrinsics import count_ones, reversed_bits
 from .schedule import WorkTile
 
 SIDE = tl.constexpr(64)  # as in csrc/hip/select/bias_cells.h
@@ -72,6 +72,11 @@ def _from_granule_of(bits: tl.tensor, position: tl.tensor, granules: Granules) -
 
 
 @triton.jit
+def _trailing_zeros(bits: tl.tensor) -> tl.tensor:
+    return count_ones((bits - 1) & ((bits - 1) ^ bits))
+
+
+@triton.jit
 def is_changed(granules: Granules, position: tl.tensor) -> tl.tensor:
     return _from_granule_of(granules.changed, position, granules) & 1 != 0
 
@@ -83,8 +88,19 @@ def next_shown(
     """Where the first step from `position` on lies. It is not below `end` if there is none."""
     if C.has_bias:
         rest = _from_granule_of(granules.shown, position, granules)
-        granule = (position >> granules.shift) + count_ones((rest - 1) & ((rest - 1) ^ rest))
+        granule = (position >> granules.shift) + _trailing_zeros(rest)
         position = tl.maximum(position, tl.where(rest == 0, end, granule << granules.shift))
+    return position
+
+
+@triton.jit
+def last_shown(granules: Granules, position: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Where the last step up to `position` lies, if there is one."""
+    if C.has_bias:
+        own = position >> granules.shift
+        rest = reversed_bits(granules.shown << (63 - own & 63).to(tl.uint64))
+        end = (own + 1 - _trailing_zeros(rest)) << granules.shift
+        position = tl.minimum(position, end - C.tile_keys)
     return position
 
 

@@ -19,6 +19,11 @@ def count_ones(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def reversed_bits(bits: tl.tensor) -> tl.tensor:
+    return _intrinsic("llvm.bitreverse.i64", bits)
+
+
+@triton.jit
 def reciprocal(values: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """Within an ulp. A division takes ten instructions on AMD."""
     if C.chip.is_amd:

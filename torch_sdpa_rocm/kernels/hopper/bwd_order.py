@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..arguments import Batch, Rows
-from ..common.bias_cells import next_shown
+from ..common.bias_cells import last_shown
 from ..common.schedule import query_rows, tiles_per_head
 from ..common.tiles import Matrix
 from .scheduler import QueuedTile
@@ -65,13 +65,10 @@ def share_phase(turn: gl.tensor, PART: gl.constexpr, C: gl.constexpr) -> gl.tens
 
 @gluon.jit
 def first_step(queued: QueuedTile, heads: gl.tensor, C: gl.constexpr) -> Step:
-    """From the last rows up: if causal too, a head's work tiles then visit them together.
-
-    With a bias it goes down, as `next_shown` does.
-    """
+    """From the last rows up: if causal, a head's work tiles then meet the same rows in cache."""
     span = queued.span
     last = span.begin + ((span.end - 1 - span.begin) & -C.tile_keys)
-    return Step(queued.work.head * heads, span.begin if C.has_bias else last)
+    return Step(queued.work.head * heads, last_shown(queued.granules, last, C))
 
 
 @gluon.jit
@@ -83,8 +80,7 @@ def count_steps(queued: QueuedTile, heads: gl.tensor, C: gl.constexpr) -> gl.ten
 def step_after(step: Step, queued: QueuedTile, heads: gl.tensor, C: gl.constexpr) -> Step:
     first_head = queued.work.head * heads
     is_last = step.head + 1 == first_head + heads
-    onward = step.row + (C.tile_keys if C.has_bias else -C.tile_keys)
-    row = gl.where(is_last, next_shown(queued.granules, onward, queued.span.end, C), step.row)
+    row = gl.where(is_last, last_shown(queued.granules, step.row - C.tile_keys, C), step.row)
     return Step(gl.where(is_last, first_head, step.head + 1), row)
 
 
