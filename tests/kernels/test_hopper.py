@@ -99,6 +99,17 @@ def test_products_are_no_wider_than_the_head(kind, dims, widths):
     assert set(map(int, re.findall(r"wgmma\.mma_async\S+\.m64n(\d+)", ptx))) == widths
 
 
+def test_no_barrier_lies_where_a_group_s_warps_may_part():
+    """Each decides for itself whether to look for the maximum. Triton takes them to agree."""
+    spec, target = KernelSpec("bf16", 64, 64, kind="fwd_hopper"), find_chip("sm_90")
+    ptx = compiler.run_triton(spec, target, choose_tiles(spec, target)).asm["ptx"]
+    runs = re.findall(r"\.loc\s[^\n]*?// (\w+)\.py[^\n]*(.*?)(?=\.loc\s|\Z)", ptx, re.DOTALL)
+    assert [file for file, code in runs if "vote.sync.any" in code] == ["fwd_softmax"] * 2
+    with_barriers = {file for file, code in runs if re.search(r"bar(rier)?\.(cta\.)?sync", code)}
+    assert "channel" in with_barriers
+    assert not with_barriers & {"fwd_softmax", "gluon_softmax", "softmax", "standard"}
+
+
 def test_they_yield_to_the_portable_kernels_on_a_newer_triton(monkeypatch, tmp_path):
     monkeypatch.setenv("SDPA_ROCM_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(installed_triton, "triton_version", lambda: (3, 10))

@@ -166,7 +166,7 @@ def compute_rows(
                 rows = queued.work.first + own_rows
                 words = only(words, are_kept(of.dropout, rows, first_key, columns, False, places))
 
-            if has_looked:
+            if has_looked:  # Warps may differ here, so only a tile's end may hold a barrier.
                 factors, ends_a_tile = own.rescale.alpha, is_first & exists(earlier)
                 if ends_a_tile:
                     factors = finish_rows(state, earlier.work, results, given, shape, GROUP, C)
