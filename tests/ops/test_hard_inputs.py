@@ -222,6 +222,15 @@ def check_huge_scores(rows, dim):
     check(inputs, is_causal=True)
 
 
+def test_huge_values_under_a_late_key_that_outweighs_the_earlier_ones(backend):
+    """A kernel that keeps an earlier maximum weighs them by more than 1, which may overflow."""
+    query, key, value = random_inputs(1, 1, queries=160, keys=300, dim=64)
+    query.zero_(), key.zero_(), value.fill_(2.0**110)
+    query[..., 0], key[:, :, 290, 0] = torch.linspace(0, 20, 160), 1
+    output, _ = attention(query, key, value, scale=1.0)
+    torch.testing.assert_close(output, value[:, :, :160])
+
+
 def test_huge_scores(backend):
     check_huge_scores(160, 128)
 

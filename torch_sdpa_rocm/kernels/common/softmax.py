@@ -10,6 +10,8 @@ FLOAT32_EXPONENT_BITS = tl.constexpr(0x7F800000)
 LARGEST_ROUNDED_SHIFT = tl.constexpr(2.0**22)
 # Its rounding then scales a row's weights by up to 256, and the next score lies 16 below.
 LARGEST_TRACKED_SHIFT = tl.constexpr(2.0**28)
+# How far a weight may pass 1 before its row's maximum moves. More would narrow the range of V.
+WEIGHT_LIMIT_LOG2 = tl.constexpr(8.0)
 
 
 class Softmax(NamedTuple):
@@ -86,8 +88,8 @@ def rescale_to(
 
 @triton.jit
 def outgrows(old_max: tl.tensor, tile_max: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """Whether a weight would pass 256."""
-    return (tile_max - old_max) * (scale * LOG2_E) > 8.0
+    """Whether a weight would pass its limit."""
+    return (tile_max - old_max) * (scale * LOG2_E) > WEIGHT_LIMIT_LOG2
 
 
 @triton.jit

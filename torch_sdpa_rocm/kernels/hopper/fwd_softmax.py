@@ -12,14 +12,10 @@ from triton.experimental.gluon import language as gl
 from triton.language import condition
 
 from ..common.gluon_softmax import sums_by_lane
-from ..common.softmax import Rescale, exp_scores, rescale_to
+from ..common.softmax import WEIGHT_LIMIT_LOG2, Rescale, exp_scores, rescale_to
 from .products import by_row, packed
 
-
-@gluon.constexpr_function
-def _weight_limit(dtype: gl.dtype) -> float:
-    """fp16 holds no more. bf16 does, but the weighted values must fit in fp32."""
-    return 2.0**15 if dtype == gl.float16 else 2.0**24
+LIMIT = gl.constexpr(2.0**WEIGHT_LIMIT_LOG2.value)
 
 
 class Running(NamedTuple):
@@ -60,12 +56,7 @@ def _largest_by_lane(weights: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _look(
-    last: Rescale,
-    scores: gl.tensor,
-    scale: gl.tensor,
-    is_first: gl.tensor,
-    LIMIT: gl.constexpr,
-    C: gl.constexpr,
+    last: Rescale, scores: gl.tensor, scale: gl.tensor, is_first: gl.tensor, C: gl.constexpr
 ) -> tuple[Rescale, gl.tensor]:
     """A maximum that has just moved may well move again, as under ALiBi."""
     tile_max = gl.max(scores, 1)
@@ -86,13 +77,12 @@ def weigh(
     C: gl.constexpr,
 ) -> tuple[gl.tensor, Running, gl.tensor]:
     """Gives the packed weights, the state of this step alone, and whether it looked."""
-    LIMIT: gl.constexpr = _weight_limit(DTYPE)
     rescale, sums, largest, is_unsettled = state
     looks, is_wanted = is_first | is_unsettled, gl.to_tensor(True)
     words = packed(gl.zeros_like(scores), DTYPE)
     while condition(is_wanted, disable_licm=True):
         if looks:
-            rescale, is_unsettled = _look(rescale, scores, scale, is_first, LIMIT, C)
+            rescale, is_unsettled = _look(rescale, scores, scale, is_first, C)
         weights = exp_scores(rescale, scores, True)
         sums, largest = sums_by_lane(weights, 4, 2), _largest_by_lane(weights)
         words = packed(weights, DTYPE)
