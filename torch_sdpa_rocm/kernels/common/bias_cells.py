@@ -72,6 +72,12 @@ def _from_granule_of(bits: tl.tensor, position: tl.tensor, granules: Granules) -
 
 
 @triton.jit
+def _up_to(granule: tl.tensor, bits: tl.tensor) -> tl.tensor:
+    """With that granule's bit at the top."""
+    return bits << (63 - granule & 63).to(tl.uint64)
+
+
+@triton.jit
 def _trailing_zeros(bits: tl.tensor) -> tl.tensor:
     return count_ones((bits - 1) & ((bits - 1) ^ bits))
 
@@ -98,7 +104,7 @@ def last_shown(granules: Granules, position: tl.tensor, C: tl.constexpr) -> tl.t
     """Where the last step up to `position` lies, if there is one."""
     if C.has_bias:
         own = position >> granules.shift
-        rest = reversed_bits(granules.shown << (63 - own & 63).to(tl.uint64))
+        rest = reversed_bits(_up_to(own, granules.shown))
         end = (own + 1 - _trailing_zeros(rest)) << granules.shift
         position = tl.minimum(position, end - C.tile_keys)
     return position
@@ -111,7 +117,7 @@ def shown_part(span: KeySpan, granules: Granules, C: tl.constexpr) -> tuple[KeyS
     if C.has_bias:
         begin = tl.minimum(next_shown(granules, span.begin, span.end, C), span.end)
         first, last = begin >> granules.shift, (span.end - 1) >> granules.shift
-        within = granules.shown << (63 - last & 63).to(tl.uint64)
+        within = _up_to(last, granules.shown)
         within >>= (63 - last + first & 63).to(tl.uint64)
         past_end = ((last + 1) << granules.shift) - span.end
         length = (count_ones(within) << granules.shift) - (begin - (first << granules.shift))

@@ -35,10 +35,15 @@ def masked(
 
 
 @gluon.jit
+def runs_by_lane(tile: gl.tensor, LANES: gl.constexpr, RUN: gl.constexpr) -> gl.tensor:
+    """The lanes that share a row take turns along it."""
+    return tile.reshape([tile.shape[0], tile.shape[1] // (LANES * RUN), LANES, RUN])
+
+
+@gluon.jit
 def sums_by_lane(weights: gl.tensor, LANES: gl.constexpr, RUN: gl.constexpr) -> gl.tensor:
-    """The lanes that share a row take turns along it. They are joined once, at the end."""
-    runs = weights.reshape([weights.shape[0], weights.shape[1] // (LANES * RUN), LANES, RUN])
-    return gl.sum(gl.sum(runs, 1), 2)
+    """They are joined once, at the end."""
+    return gl.sum(gl.sum(runs_by_lane(weights, LANES, RUN), 1), 2)
 
 
 @builtin

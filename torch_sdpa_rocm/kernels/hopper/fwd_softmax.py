@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.language import condition
 
-from ..common.gluon_softmax import sums_by_lane
+from ..common.gluon_softmax import runs_by_lane, sums_by_lane
 from ..common.softmax import WEIGHT_LIMIT_LOG2, Rescale, exp_scores, rescale_to
 from .products import by_row, packed
 
@@ -48,9 +48,7 @@ def _in_any_lane(flags: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _largest_by_lane(weights: gl.tensor) -> gl.tensor:
     """As integers, of which one instruction compares three. No weight is negative."""
-    runs = weights.to(gl.int32, bitcast=True).reshape(
-        [weights.shape[0], weights.shape[1] // 8, 4, 2]
-    )
+    runs = runs_by_lane(weights.to(gl.int32, bitcast=True), 4, 2)
     return gl.max(gl.max(runs, 1), 2).to(gl.float32, bitcast=True)
 
 
