@@ -57,6 +57,23 @@ def test_a_mask_costs_what_it_keeps(chip, name, is_bool):
 
 
 @every_chip
+@pytest.mark.sampled
+def test_backward_skips_the_last_rows_if_they_have_no_gradient(chip):
+    inputs = random_inputs(queries=SIZE)
+    arguments = dict(zip(NAMES, inputs, strict=True), bias=torch.ones(SIZE, dtype=torch.bool))
+
+    def products(rows):
+        grad_output = torch.randn_like(inputs[0])
+        grad_output[:, :, rows:] = 0
+        with emulate(chip) as emulation, without_redoing(emulation):
+            gradients_of(attention, (grad_output, None), NAMES, **arguments)
+        runs = emulation._stream.launches
+        return sum(run.matrix_instructions for run in runs if "one_pass" in run.kernel)
+
+    assert 3 * products(SIZE // 3) == products(SIZE) > 0
+
+
+@every_chip
 @pytest.mark.parametrize("layout", ["keys", "aligned", "strided"])
 @pytest.mark.sampled
 def test_each_kernel_that_packs(chip, layout, bias_dtype):

@@ -76,6 +76,13 @@ def test_they_build(forward):
     assert resident == {"fwd_hopper": 3 if forward.head_dim == 64 else 1, "bwd_hopper": 1}
 
 
+def test_the_kernels_that_trim_a_masked_pass_build():
+    specs = bundle_specs("sm_90", "--dtype bf16 --head-dim 64 --backward --bias bool")
+    trimming = [spec for spec in specs if spec.kind in ("bwd_find_ends", "bwd_trim")]
+    built = [store.find_kernel("sm_90", spec).name for spec in trimming]
+    assert built == ["bwd_find_ends_bf16_d64", "bwd_trim"]
+
+
 @pytest.mark.parametrize(("kind", "dim"), [("fwd_hopper", 64), ("bwd_hopper", 256)])
 def test_every_barrier_keeps_its_memory_to_the_end(kind, dim):
     spec, target = KernelSpec("bf16", dim, dim, kind=kind), find_chip("sm_90")

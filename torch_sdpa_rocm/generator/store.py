@@ -130,15 +130,16 @@ def _precompile_command(architecture: str, spec: KernelSpec) -> str:
     bias = "query" if spec.bias_dtype == spec.dtype else spec.bias_dtype
     output = shlex.quote(str(bundle_directory() or "DIR"))
     command = f"python -m torch_sdpa_rocm precompile --arch {architecture} --output {output}"
-    if spec.kind.startswith("pack_bias"):
+    kind = KINDS[spec.kind]
+    if kind.depends_on == ("bias",):
         return f"{command} --backward --bias {bias if bias in ('bool', 'fp32') else 'query'}"
+    command = f"{command}{' --backward' * kind.is_backward} {kind.bundled_by}".rstrip()
     if spec.head_dim == 0 or spec.kind == "asm_finish":
         return command
     extras = {
-        "backward": KINDS[spec.kind].is_backward,
         "dropout": spec.dropout,
         "alibi": spec.alibi,
-        "sinks": spec.kind == "bwd_dsinks" or spec.extras,
+        "sinks": spec.extras,
         "varlen": spec.packed,
         "small-pages": spec.small_pages,
     }

@@ -191,6 +191,14 @@ class Progress(NamedTuple):
     workgroups: Int32
 
 
+class Trimmed(NamedTuple):
+    """Where the rows end that add to a gradient."""
+
+    ends: Words  # `[B, tiles]`
+    tiles: Int32  # of one batch element, in all its heads
+    sequences: Words  # `[B, 2]` int64: the query length, and the diagonal
+
+
 class Groups(NamedTuple):
     """The `[3, 4, batch + 1]` numbers that AITER's grouped kernels read.
 
@@ -275,6 +283,7 @@ class Arguments(NamedTuple):
     deltas: RowValues
     dq_accum: FloatRows
     redo_flags: RedoFlags
+    trimmed: Trimmed
     queue: Queue
     progress: Progress
     # Around AITER's kernels

@@ -101,6 +101,10 @@ class Constants:
         return replace(self, tile_rows=32 * self.chip.wave_size * self.waves // self.head_width)
 
     @property
+    def for_one_row(self) -> "Constants":
+        return replace(self, tile_rows=1)
+
+    @property
     def part_rows(self) -> int:
         """A tensor's sides are powers of two, so a tile of 192 is three parts of 64."""
         return self.tile_rows & -self.tile_rows

@@ -64,6 +64,7 @@ class Kind:
     # Which parts of a call make variants of it: its "rows" (dtype, head sizes, packing, pages),
     # its "scores" (scale, soft cap, dropout, ALiBi), its "bias", and whether it has any "extras".
     depends_on: tuple[str, ...] = ("rows", "scores", "bias")
+    bundled_by: str = ""  # the options of `precompile` that it needs, and its spec does not show
 
     @property
     def is_backward(self) -> bool:
@@ -123,11 +124,15 @@ _RECORDS = [
          replace(_MOVING, rows=32, keys=32, warps=2)),
     Kind("bwd_dsinks", "portable.bwd_dsinks:bwd_dsinks", "heads",
          replace(_MOVING, rows=1024, keys=4),  # rows, and batch elements
-         depends_on=("rows", "scores")),
+         depends_on=("rows", "scores"), bundled_by="--sinks"),
     Kind("bwd_redo_dq", _DQ, "strides", "bwd_dq", {"is_redo": True}),
     Kind("bwd_redo_dkdv", _DKDV, "strides", "bwd_dkdv", {"is_redo": True}, is_over_keys=True),
     Kind("order_by_length", "common.ordering:order_by_length", "ranks", replace(_MOVING, warps=1),
          depends_on=()),
+    Kind("bwd_find_ends", "common.trimming:bwd_find_ends", "row_ends",
+         replace(_MOVING, rows=256), depends_on=_ROWS, bundled_by="--bias bool"),
+    Kind("bwd_trim", "common.trimming:bwd_trim", "trim", replace(_MOVING, rows=1024),
+         depends_on=(), bundled_by="--bias bool"),
     Kind("pack_bias_by_row", _PACK, "bias_runs", _MOVING, depends_on=("bias",)),
     Kind("pack_bias_by_key", _PACK, "bias_runs", _MOVING, depends_on=("bias",),
          is_over_keys=True),

@@ -1,5 +1,6 @@
 // The workgroups of each rule in select/tables.h, and the order in which they take the work.
 #include <numeric>
+#include <utility>
 
 #include "kernel_launch.h"
 #include "runtime/devices.h"
@@ -112,6 +113,10 @@ void KernelLaunch::run(const Plan& plan) {
       return launch(plan, tiles_in(problem_.batch * rows * plan.spec.tile_width(), plan));
     case GridRule::Ranks:
       return launch(plan, arguments.batch.grid.order ? problem_.batch : 1);
+    case GridRule::RowEnds:
+      return find_row_ends(plan);
+    case GridRule::Trim:
+      return trim(plan);
     case GridRule::Single:
       return launch(plan, 1);
   }
@@ -153,6 +158,22 @@ void KernelLaunch::pack_bias(const Plan& plan) {
        first += kWorkgroupsPerLaunch) {
     launch(plan, std::min(kWorkgroupsPerLaunch, workgroups - first));
   }
+}
+
+void KernelLaunch::find_row_ends(const Plan& plan) {
+  const int64_t per_head = tiles_per_head(problem_, plan), tiles = problem_.heads * per_head;
+  arguments.trimmed = {workspace("the rows' ends", {problem_.batch, tiles}, at::kInt), i32(tiles),
+                       workspace("the trimmed lengths", {problem_.batch, 2}, at::kLong)};
+  const void* const order = std::exchange(arguments.batch.grid.order, nullptr);
+  run_on_heads(plan, problem_.heads, per_head, 1);
+  arguments.batch.grid.order = order;
+}
+
+void KernelLaunch::trim(const Plan& plan) {
+  launch(plan, problem_.batch);
+  const auto* const pairs = static_cast<const int64_t*>(arguments.trimmed.sequences);
+  arguments.batch.queries.lengths = {.data = pairs, .stride = 4, .words = 2};
+  arguments.batch.diagonal_offsets = {.data = pairs + 1, .stride = 4, .words = 2};
 }
 
 void KernelLaunch::set_pairs(int64_t first, int64_t pairs, int64_t heads, int64_t per_xcd) {

@@ -54,6 +54,8 @@ class KernelLaunch {
   void run_on_heads(const Plan& plan, int64_t heads, int64_t workgroups, int64_t per_xcd);
   void run_on_bias(const Plan& plan);
   void pack_bias(const Plan& plan);
+  void find_row_ends(const Plan& plan);
+  void trim(const Plan& plan);
   void set_pairs(int64_t first, int64_t pairs, int64_t heads, int64_t per_xcd);
   void reserve_scratch(const Plan& plan, int64_t workgroups);
   void launch(const Plan& plan, int64_t workgroups);

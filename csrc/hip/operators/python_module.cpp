@@ -46,8 +46,9 @@ Chip to_chip(py::handle record) {
 
 Kind to_kind(py::handle record) {
   const auto field = fields_of(record);
-  const Names rules{"tiles", "strides", "queue",          "after_queue", "bias_tiles", "bias_runs",
-                    "heads", "splits",  "output_columns", "ranks",       "single"};
+  const Names rules{"tiles",     "strides", "queue",  "after_queue",    "bias_tiles",
+                    "bias_runs", "heads",   "splits", "output_columns", "ranks",
+                    "row_ends",  "trim",    "single"};
   const Names depends_on = field("depends_on");
   Kind kind{field("name"),
             named<GridRule>(field("grid"), rules),

@@ -148,6 +148,14 @@ void add_bias_packing(const Kind& kind, const Problem& problem, Choice& choice) 
     choice.add(problem, kind.is_over_keys ? "pack_bias_by_key" : "pack_bias_by_row");
 }
 
+// A bias that sequences share says nothing of their padding.
+void add_trimming(const Problem& problem, Choice& choice) {
+  const bool may_pad = problem.batch == 1 ? problem.bias.defined() : problem.has_bias_by_batch();
+  if (!may_pad || problem.queries.size <= kRowsOfOneTile) return;
+  choice.add(problem, "bwd_find_ends");
+  choice.add(problem, "bwd_trim");
+}
+
 bool can_be_ranked(const Problem& problem, const Choice& choice) {
   const bool has_masks = choice.tier == Tier::Tuned && problem.has_bias_by_batch();
   return (problem.is_ragged() || has_masks) && problem.batch <= kLargestOrderedBatch;
@@ -170,6 +178,7 @@ void add_ordering(const Problem& problem, bool is_over_keys, Choice& choice) {
 Choice choose_tuned(const Kind& kind, const Problem& problem, const Pass& pass) {
   Choice choice{Tier::Tuned};
   add_bias_packing(kind, problem, choice);
+  if (kind.is_backward) add_trimming(problem, choice);
   if (kind.grid == GridRule::Queue) {  // The kernel that opens the queue ranks them.
     choice.ranks = can_be_ranked(problem, choice) &&
                    (!kind.is_backward || problem.keys.size >= kFewestOrderedKeys);

@@ -28,6 +28,8 @@ enum class GridRule {
   Splits,         // one for each split of the keys, for each tile of a key head's stacked rows
   OutputColumns,  // one for each run of columns of each row
   Ranks,          // one for each sequence if they are ranked, else one
+  RowEnds,        // as `Tiles`, before the sequences are ranked
+  Trim,           // one for each sequence. Later kernels take the lengths that it writes.
   Single,
 };
 

@@ -6,6 +6,7 @@ import triton.language as tl
 from ..arguments import Batch, Scoring, Sinks, symbol_of
 from ..common.gradients import lse_delta_of_head
 from ..common.scores import softmax_scale
+from ..common.seqlens import padded_info
 from ..common.sinks import sink_of_head
 from ..common.softmax import LOG2_E
 from ..common.tiles import zero_tile
@@ -30,9 +31,11 @@ def bwd_dsinks(
         elements = first_element + tl.arange(0, C.tile_keys)[:, None].to(tl.int64)
         logsumexps = logsumexp + (elements * shape.heads + head) * shape.queries
         shifts = lse_delta_of_head(lse_delta, elements, head, shape)
+        # Rows that were trimmed off have a logsumexp, but no delta.
+        queries = padded_info(batch.queries, shape.queries, tl.minimum(elements, count - 1), False)
         for first_row in range(0, shape.queries, C.tile_rows):
             rows = first_row + tl.arange(0, C.tile_rows)[None, :]
-            exists = (elements < count) & (rows < shape.queries)
+            exists = (elements < count) & (rows < queries.length)
             sums = tl.load(logsumexps + rows, exists, float("-inf"))
             is_live = sums != float("-inf")
             # A huge logsumexp has been formed anew in two parts.
