@@ -123,7 +123,7 @@ _RECORDS = [
     Kind("bwd_dbias", "portable.bwd_dbias:bwd_dbias", "bias_tiles",
          replace(_MOVING, rows=32, keys=32, warps=2)),
     Kind("bwd_dsinks", "portable.bwd_dsinks:bwd_dsinks", "heads",
-         replace(_MOVING, rows=1024, keys=4),  # rows, and batch elements
+         replace(_MOVING, rows=1024, keys=4, warps=16),  # rows, and batch elements
          depends_on=("rows", "scores"), bundled_by="--sinks"),
     Kind("bwd_redo_dq", _DQ, "strides", "bwd_dq", {"is_redo": True}),
     Kind("bwd_redo_dkdv", _DKDV, "strides", "bwd_dkdv", {"is_redo": True}, is_over_keys=True),
