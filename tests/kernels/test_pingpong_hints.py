@@ -35,6 +35,7 @@ def unhinted(chip):
 def test_the_rewrites_take_effect(chip):
     hinted = pingpong_hints.with_hints(*unhinted(chip))
     assert "sched.barrier(i32 1)" not in hinted
+    assert len(re.findall(r"call i\d+ @llvm\.amdgcn\.ballot", hinted)) == 1
     pinned = re.findall(r"amdgcn\.(mfma|wmma).*\n.*sched\.barrier\(i32 0\)", hinted)
     assert len(pinned) == 32  # those of one step
     barriers = [
@@ -67,6 +68,8 @@ def test_the_rewrites_take_effect(chip):
         ("gfx942", "addrspace(3)", "addrspace(9)", "LDS reads"),
         ("gfx950", "raw.ptr.buffer.load", "other", "copies among"),
         ("gfx1250", "tensorcnt(i16 2)", "tensorcnt(i16 0)", "waits for copies"),
+        ("gfx1250", "@sdpa_vote", "@other", "a vote for each"),
+        ("gfx950", "@sdpa_tally", "@other", "one tally"),
         ("gfx950", "amdgpu_kernel", "other", "one kernel"),
         ("gfx942", " inreg ", " inreg, ", "arguments that place"),
         ("gfx950", "attributes #0", "attributes #99", "the kernel's attributes"),

@@ -1,7 +1,7 @@
 """What the tuned AMD forward kernel has to tell LLVM, and Gluon has no words for.
 
-They steer scheduling and register allocation. LLVM still guards every hazard itself. Each rewrite
-checks what it found, so IR that it was not written for fails the build.
+They give it a ballot, and steer scheduling and register allocation. LLVM still guards every hazard
+itself. Each rewrite checks what it found, so IR that it was not written for fails the build.
 """
 
 import re
@@ -17,6 +17,8 @@ REGION_END = re.compile(r"^(?=.*call void @llvm\.amdgcn\.sched\.barrier|  br )",
 READ, COPY, PRODUCT = (
     re.compile(f"^  .*(?:{ROLES[role]})", re.MULTILINE) for role in ("read", "fetch", "product")
 )
+VOTE = re.compile(r"^  .* call i1 @sdpa_vote\(i1 (%[^)]+)\).*\n", re.MULTILINE)
+TALLY = re.compile(r"^  (%\S+) = .*call i1 @sdpa_tally\(.*", re.MULTILINE)
 
 
 def _pace(C: Constants) -> Pace:
@@ -37,6 +39,21 @@ def _without_order_barriers(llvm_ir: str) -> str:
     masks = set(re.findall(r"call void @llvm\.amdgcn\.sched\.barrier\(i32 (\d+)", llvm_ir))
     expect(masks == {"0"}, "full scheduling barriers, and no others, between the stages")
     return llvm_ir
+
+
+def _with_ballot(llvm_ir: str, C: Constants) -> str:
+    """In the place of the markers of `in_any_lane`."""
+    flags = VOTE.findall(llvm_ir)
+    expect(0 < len(flags) <= 2, "a vote for each of a lane's rows")
+    lanes = f"i{C.chip.wave_size}"
+    ballot = (
+        f"  %vote = or i1 {flags[0]}, {flags[-1]}\n"
+        f"  %votes = call {lanes} @llvm.amdgcn.ballot.{lanes}(i1 %vote)\n"
+        rf"  \1 = icmp ne {lanes} %votes, 0"
+    )
+    llvm_ir, count = TALLY.subn(ballot, VOTE.sub("", llvm_ir))
+    expect(count == 1, "one tally of the votes")
+    return f"{llvm_ir}\ndeclare {lanes} @llvm.amdgcn.ballot.{lanes}(i1)\n"
 
 
 def _without_barrier(stage: str) -> str:
@@ -78,5 +95,5 @@ def with_hints(llvm_ir: str, C: Constants) -> str:
     if C.chip.async_copies == "tensor":
         waits = sorted(re.findall(r"call .*wait\.tensorcnt\(i16 (\d+)", llvm_ir))
         expect(waits == ["0", "2", "2"], "the kernel's own counts in its waits for copies")
-    llvm_ir = _scheduled(with_names(_without_order_barriers(llvm_ir)), C)
+    llvm_ir = _scheduled(_with_ballot(with_names(_without_order_barriers(llvm_ir)), C), C)
     return finished(llvm_ir, _attributes(llvm_ir, C))

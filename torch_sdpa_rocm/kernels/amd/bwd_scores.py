@@ -40,9 +40,7 @@ def biased(
         for part in gl.static_range(layouts.parts(C)):
             own = own_indices(work, part, layouts.by_key(C), C)[0]
             cells = read_cells(of.cells, work, head, own, step.first, _columns(C), C)
-            changed += (
-                with_bias(scores[part], cells, step.first, of.scoring, layouts.lane_bits(C), C),
-            )
+            changed += (with_bias(scores[part], cells, step.first, of, layouts.lane_bits(C), C),)
         scores = changed
     else:
         scores = [without_bias(part, of.scoring, C) for part in scores]

@@ -24,7 +24,7 @@ from ..common.bias_cells import (
 from ..common.bounds import KeySpan, key_span
 from ..common.dropout import are_kept
 from ..common.gluon_scores import Modifiers, capped, of_head, softmax_scale, with_bias, without_bias
-from ..common.gluon_softmax import masked, rescale_if_needed, scale_rows, sums_by_lane
+from ..common.gluon_softmax import masked
 from ..common.mask import row_is_live
 from ..common.residual import is_given, residual_of, residual_rows
 from ..common.schedule import WorkTile, key_rows, query_rows, work_tile_at
@@ -40,6 +40,7 @@ from ..common.softmax import (
 from . import layouts
 from .feed import await_copies, land, open_feed, read, refill, start_copy
 from .fwd_rows import offsets_and_mask, store_results, store_rows
+from .fwd_softmax import by_row, lane_sums, raised_tops, rescaled
 from .products import narrow, product_into, product_over
 
 EARLY, LATE, ALONE = map(gl.constexpr, (constants.EARLY, constants.LATE, constants.ALONE))
@@ -58,20 +59,6 @@ def _rows(C: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def _columns(C: gl.constexpr) -> gl.tensor:
     return gl.arange(0, C.tile_keys, layouts.along(1, C))
-
-
-@gluon.jit
-def _sums_by_lane(weights: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    return sums_by_lane(weights, 2, 8 if C.chip.matrix == "wmma" else 4)
-
-
-@gluon.jit
-def _rescaled(state: Softmax, rescale: Rescale, C: gl.constexpr) -> Softmax:
-    gl.static_assert(C.tile_rows == 32 * C.waves, "a lane must hold at most two rows")
-    total = scale_rows(state.weighted_values, rescale.alpha, layouts.held_by_lane(C.value_width, C))
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, state.row_sum.type.layout)
-    alpha = gl.convert_layout(rescale.alpha, BY_ROW, assert_trivial=True)
-    return Softmax(rescale.row_max, state.row_sum * alpha[:, None], total)
 
 
 @gluon.jit
@@ -105,7 +92,7 @@ def _modified(
     if not C.has_bias:
         scores = without_bias(scores, of.scoring, C)
     elif is_changed(granules, first_key):
-        scores = with_bias(scores, bias, first_key, of.scoring, LANE_BITS, C)
+        scores = with_bias(scores, bias, first_key, of, LANE_BITS, C)
     else:
         scores = without_bias(scores, of.scoring, C)
     scores = add_alibi(scores, of.alibi, rows, first_key, _columns(C), C, False, LANE_BITS)
@@ -124,7 +111,7 @@ def _weigh(
 ) -> tuple[gl.tensor, gl.tensor]:
     """The weights as the second product takes them, and their sums before dropout."""
     weights = exp_scores(rescale, scores, True)
-    sums = _sums_by_lane(weights, C)
+    sums = lane_sums(weights, C)
     if C.dropout:
         kept = are_kept(of.dropout, work.first + _rows(C), first_key, _columns(C), False)
         weights = gl.where(kept, weights, 0.0)
@@ -149,7 +136,8 @@ def _visit_keys(
     AHEAD: gl.constexpr = 3 if C.loops >= LATE else 4  # K's copies; V's are 2 ahead
     IN_REGISTERS: gl.constexpr = C.loops >= LATE and C.chip.async_copies == "none"
     gl.static_assert(C.stages == AHEAD - IN_REGISTERS, "the rings must hold the tiles ahead")
-    scale, top, begin = softmax_scale(of.scoring, C), state.row_max, span.begin
+    scale, begin = softmax_scale(of.scoring, C), span.begin
+    tops = gl.full_like(state.row_sum, float("-inf"))
     firsts = (begin,)  # type: gl.tuple
     for _ in gl.static_range(AHEAD):
         firsts += (next_shown(granules, firsts[len(firsts) - 1] + C.tile_keys, span.end, C),)
@@ -188,10 +176,8 @@ def _visit_keys(
             if C.has_bias:  # noqa: SIM102  (the outer test is at compile time)
                 if is_changed(granules, firsts[1]):
                     bias = _read_bias(of, work, firsts[1], C)
-            tile_max = gl.max(scores, 1)
-            top = gl.maximum(top, tile_max)
-            rescale = rescale_if_needed(rescale, tile_max, scale)
-            state = _rescaled(state, rescale, C)
+            tops = raised_tops(tops, scores, C)
+            state, rescale = rescaled(state, rescale, tops, scale, C)
             if C.loops != ALONE:
                 used, sums = _weigh(scores, rescale, of, work, firsts[0], queries.dtype, C)
                 row_sum = state.row_sum + sums
@@ -215,7 +201,7 @@ def _visit_keys(
         await_copies(2, C)
     await_copies(0, C)
     gl.barrier()  # The output goes through the rings' memory.
-    return state, top
+    return state, by_row(gl.max(tops, 1), C)
 
 
 @gluon.jit(repr=symbol_of)
@@ -246,7 +232,7 @@ def fwd_pingpong(
     span, steps = shown_part(span, granules, C)
     state = Softmax(
         no_key,
-        gl.zeros_like(_sums_by_lane(_zeros(C.tile_keys, C), C)),
+        gl.zeros_like(lane_sums(_zeros(C.tile_keys, C), C)),
         _zeros(C.value_width, C),
     )
     top = state.row_max
@@ -257,7 +243,7 @@ def fwd_pingpong(
             state, query, key, value, key_head, of, work, span, granules, steps, C
         )
 
-    joined = gl.convert_layout(gl.sum(state.row_sum, 1), layouts.along(0, C), assert_trivial=True)
+    joined = by_row(gl.sum(state.row_sum, 1), C)
     total = state.weighted_values
     largest = largest_weight(top, state.row_max, scale, True)
     row_max = state.row_max + 0.5 if C.lowers_tanh else state.row_max

@@ -27,6 +27,12 @@ def along(AXIS: int, C: Constants) -> gl.constexpr:
 
 
 @gluon.constexpr_function
+def run_length(C: Constants) -> int:
+    """How many neighbouring columns of the scores a lane holds."""
+    return 8 if C.chip.matrix == "wmma" else 4
+
+
+@gluon.constexpr_function
 def lane_bits(C: Constants) -> int:
     """Of a score's column, that a lane's number may decide. WMMA is slower with the exact ones."""
     return 15 if C.chip.matrix == "wmma" else 4
@@ -96,8 +102,3 @@ def in_rows(width: int, C: Constants) -> gl.constexpr:
     """Of the output on its way to memory, which takes whole rows best."""
     lanes, across = C.chip.wave_size, width // 8
     return gl.BlockedLayout([1, 8], [lanes // across, across], [C.waves, 1], [1, 0])
-
-
-@gluon.constexpr_function
-def held_by_lane(width: int, C: Constants) -> int:
-    return C.tile_rows * width // (C.waves * C.chip.wave_size)

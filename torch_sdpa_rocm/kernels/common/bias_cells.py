@@ -140,7 +140,7 @@ def read_cells(
     C: tl.constexpr,
     is_wanted: tl.tensor = None,
 ) -> tl.tuple:
-    """For the tile's `own` indices and `first + columns`: the bias, or the words of a mask."""
+    """For the tile's `own` indices and `first + columns`: for `widened`, or a mask's words."""
     first_run = tl.minimum(work.first // SIDE, cells.runs - 1)
     own = tl.minimum(own, cells.runs * SIDE - 1 - first_run * SIDE).to(tl.uint32)
     first_step = _pair_of(cells, work.batch, head) * cells.steps
@@ -148,8 +148,16 @@ def read_cells(
         cell = (first_step + tl.minimum(first >> 6, cells.steps - 1)) * cells.runs + first_run
         corner = cells.data + (cell * SIDE + (first & SIDE - C.tile_keys)) * SIDE
         down = (own // SIDE * SIDE * SIDE + own % SIDE * 4).to(tl.int32)
-        across = columns // 4 * (4 * SIDE) + columns % 4
-        found = (tl.load(corner + down[:, None] + across[None, :], is_wanted),)  # type: tl.tuple
+        if C.chip.is_amd and cells.data.dtype.element_ty.primitive_bitwidth == 16:
+            # Each four as one word. LLVM would wait for a load at once, to take it apart.
+            corner, down = corner.to(tl.pointer_type(tl.int64)), down >> 2
+            # What is left of a column is a constant, which the instruction adds for nothing.
+            corner += down[:, None] + (columns // 4 % 4 * SIDE)[None, :]
+            places = corner + (columns // 16 * (4 * SIDE))[None, :]
+        else:
+            across = columns // 4 * (4 * SIDE) + columns % 4
+            places = corner + down[:, None] + across[None, :]
+        found = (tl.load(places, is_wanted),)  # type: tl.tuple
     else:
         found, down = (), (own // SIDE * 2 * SIDE + own % SIDE).to(tl.int32)
         LENGTH: tl.constexpr = C.tile_keys
@@ -159,6 +167,20 @@ def read_cells(
             corner = (step * cells.runs + first_run) * 2 + half
             found += (tl.load(cells.data.to(tl.pointer_type(tl.int32)) + corner * SIDE + down),)
     return found
+
+
+@triton.jit
+def widened(tile: tl.tensor, columns: tl.tensor, cells: BiasCells) -> tl.tensor:
+    """The floating bias that `read_cells` gave, in fp32."""
+    DTYPE: tl.constexpr = cells.data.dtype.element_ty
+    if tile.dtype.is_int64():
+        tile = tl.where((columns & 2 != 0)[None, :], tile >> 32, tile).to(tl.int32)
+        is_high = (columns & 1 != 0)[None, :]
+        if DTYPE.is_bf16():
+            tile = tl.where(is_high, tile & -0x10000, tile << 16).to(tl.float32, bitcast=True)
+        else:
+            tile = tl.where(is_high, tile >> 16, tile).to(tl.int16).to(DTYPE, bitcast=True)
+    return tile.to(tl.float32)
 
 
 @triton.jit

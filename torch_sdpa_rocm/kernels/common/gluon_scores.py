@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from ..arguments import Batch, BiasCells, Scoring
 from .alibi import alibi_of_head
-from .bias_cells import hide_by_cells
+from .bias_cells import hide_by_cells, widened
 from .dropout import dropout_of_head
 from .intrinsics import reciprocal
 from .schedule import WorkTile
@@ -73,14 +73,14 @@ def with_bias(
     scores: gl.tensor,
     cells: gl.tuple,
     first: gl.tensor,
-    scoring: Scoring,
+    of: Modifiers,
     LANE_BITS: gl.constexpr,
     C: gl.constexpr,
 ) -> gl.tensor:
+    columns = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
     if C.adds_bias:  # LLVM would share a product with `without_bias`, and not fuse it.
-        scores = gl.fma(scores, _factor(scoring, C), cells[0].to(gl.float32))
+        scores = gl.fma(scores, _factor(of.scoring, C), widened(cells[0], columns, of.cells))
     else:
-        scores = without_bias(scores, scoring, C)
-        columns = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
+        scores = without_bias(scores, of.scoring, C)
         scores = hide_by_cells(scores, cells, first, columns, LANE_BITS)
     return scores

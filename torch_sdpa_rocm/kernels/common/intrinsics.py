@@ -8,9 +8,19 @@ from triton.language import core
 
 
 @core.extern
-def _intrinsic(name: Any, value: Any, _semantic: Any = None) -> Any:
+def _intrinsic(name: Any, value: Any, is_pure: Any = True, _semantic: Any = None) -> Any:
     overloads = {(value.dtype,): (name.value, value.dtype)}
-    return core.extern_elementwise("", "", [value], overloads, is_pure=True, _semantic=_semantic)
+    return core.extern_elementwise("", "", [value], overloads, bool(is_pure), _semantic=_semantic)
+
+
+@triton.jit
+def in_any_lane(flags: tl.tensor) -> tl.tensor:
+    """Of this wave. Triton makes a scalar only of all waves' values.
+
+    So these are markers, which `generator/amd_passes/pingpong_hints.py` turns into a ballot.
+    """
+    _intrinsic("sdpa_vote", flags, False)
+    return _intrinsic("sdpa_tally", tl.cast(0, tl.int1), False)
 
 
 @triton.jit

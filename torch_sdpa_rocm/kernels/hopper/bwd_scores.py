@@ -104,7 +104,7 @@ def weigh(
             if C.adds_bias
             else read_cells(of.cells, work, step.head, keys - work.first, row, rows, C)
         )
-        scores = with_bias(tanh, cells, row, of.scoring, LANE_BITS, C)
+        scores = with_bias(tanh, cells, row, of, LANE_BITS, C)
     else:
         scores = without_bias(tanh, of.scoring, C)
     # Masked before the weights are formed, a tanh needs no registers beside them.

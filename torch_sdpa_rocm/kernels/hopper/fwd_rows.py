@@ -20,12 +20,12 @@ from ..common.alibi import add_alibi
 from ..common.bias_cells import is_changed, next_shown, read_cells
 from ..common.dropout import are_kept, place_words
 from ..common.gluon_scores import Modifiers, capped, of_head, softmax_scale, with_bias, without_bias
-from ..common.gluon_softmax import masked, scale_rows
+from ..common.gluon_softmax import masked
 from .channel import await_filled, next_turn, release
 from .copy_engine import barrier, clear_rows_before, tile_in
 from .fwd_loader import GROUP_ROWS, Buffers, Feed
 from .fwd_results import Results, finish_rows, store_output
-from .fwd_softmax import added, carried_over, start_running, weigh
+from .fwd_softmax import added, carried_over, scale_rows, start_running, weigh
 from .products import (
     LANE_BITS,
     by_row,
@@ -81,7 +81,7 @@ def _modified(
             if C.adds_bias
             else read_cells(of.cells, work, work.head, own_rows, first_key, columns, C)
         )
-        scores = with_bias(scores, cells, first_key, of.scoring, LANE_BITS, C)
+        scores = with_bias(scores, cells, first_key, of, LANE_BITS, C)
     else:
         scores = without_bias(scores, of.scoring, C)
     scores = add_alibi(scores, of.alibi, rows, first_key, columns, C, False, LANE_BITS)

@@ -5,10 +5,12 @@ shifts that it has. Only if a weight comes out too large does the warp look, and
 Whether a row's maximum then moves depends on that row alone, and so do its results.
 """
 
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language._core import builtin
 from triton.language import condition
 
 from ..common.gluon_softmax import runs_by_lane, sums_by_lane
@@ -103,3 +105,37 @@ def carried_over(state: Running, alpha: gl.tensor, is_first: gl.tensor) -> Runni
 def added(state: Running, own: Running) -> Running:
     largest = gl.maximum(state.largest, own.largest)
     return Running(own.rescale, state.sums + own.sums, largest, own.is_unsettled)
+
+
+@builtin
+def _map_packs(
+    function: Any, *tensors: Any, pack: Any, _semantic: Any = None, _generator: Any = None
+) -> Any:
+    """`map_elementwise` with the scalars in one tuple, which Triton 3.7's Gluon cannot express."""
+
+    def call(function: Any, scalars: list[Any], kwargs: Any) -> Any:
+        return _generator.call_JitFunction(function, [gl.tuple(scalars)], kwargs)
+
+    generator = SimpleNamespace(call_JitFunction=call)
+    return gl.map_elementwise(
+        function, *tensors, pack=pack, _semantic=_semantic, _generator=generator
+    )
+
+
+@gluon.jit
+def _scale_if_needed(values_then_factors: gl.tuple) -> gl.tuple:
+    COUNT: gl.constexpr = len(values_then_factors) // 2
+    values, factors = values_then_factors[:COUNT], values_then_factors[COUNT:]
+    if (factors[0] != 1.0) | (factors[COUNT - 1] != 1.0):
+        scaled = gl.tuple([])
+        for index in gl.static_range(COUNT):
+            scaled += (values[index] * factors[index],)
+        values = scaled
+    return values
+
+
+@gluon.jit
+def scale_rows(tile: gl.tensor, factors: gl.tensor, HELD: gl.constexpr) -> gl.tensor:
+    """A wave whose factors are all 1 skips it. A lane holds `HELD` values, of at most two rows."""
+    (scaled,) = _map_packs(_scale_if_needed, tile, factors[:, None], pack=HELD)
+    return scaled
