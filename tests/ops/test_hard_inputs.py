@@ -231,6 +231,17 @@ def test_huge_values_under_a_late_key_that_outweighs_the_earlier_ones(backend):
     torch.testing.assert_close(output, value[:, :, :160])
 
 
+@pytest.mark.parametrize("factor", [0, 50, torch.nan, torch.inf])
+def test_a_row_s_bits_do_not_depend_on_its_neighbours(backend, factor):
+    """The tuned kernels decide for a whole wave whether to look for the rows' maxima."""
+    query, key, value = random_inputs(1, 1, queries=160, keys=600, dim=64)
+    key *= torch.linspace(0.2, 5, 600)[:, None]
+    factors = torch.where(torch.arange(160) % 7 == 0, 1.0, factor).to(query.dtype)
+    calls = (attention(rows, key, value) for rows in (query, query * factors[:, None]))
+    for alone, beside in zip(*calls, strict=True):
+        assert torch.equal(alone[:, :, ::7], beside[:, :, ::7])
+
+
 def test_huge_scores(backend):
     check_huge_scores(160, 128)
 

@@ -30,6 +30,7 @@ def check(backend, arguments, grads, wanted=NAMES):
     with without_redoing(backend.emulation) if is_tuned else contextlib.nullcontext():
         found = gradients_of(attention, grads, wanted, **arguments)
     assert gradient_inaccuracy(found, grads, **arguments) is None
+    assert not is_tuned or "bwd_trim" in backend.emulation.launches
     return found
 
 
@@ -55,15 +56,23 @@ def test_one_number_in_one_head_keeps_its_row(backend, row, through):
 @pytest.mark.parametrize(
     "diagonal",
     [
-        {"alignment": "bottom_right", "query_lengths": [280, ROWS], "key_lengths": [KEYS, 190]},
-        {"diagonal_offsets": [-20, 2**40]},
+        {"is_causal": True, "alignment": "bottom_right", "query_lengths": [280, ROWS]},
+        {"is_causal": True, "diagonal_offsets": [-20, 2**40]},
+        {"alibi_slopes": [0.1, 0.02], "alignment": "bottom_right", "key_lengths": [KEYS, 190]},
     ],
-    ids=["aligned", "given"],
+    ids=["aligned", "given", "alibi"],
 )
 def test_the_diagonal_stays_where_it_was(backend, diagonal):
     arguments, grad_output = masked_call([180, 130])
-    arguments |= with_tensors(diagonal) | {"is_causal": True}
-    check(backend, arguments, (grad_output, None))
+    check(backend, arguments | with_tensors(diagonal), (grad_output, None))
+
+
+def test_a_pass_that_is_redone_at_huge_scores(backend):
+    arguments, grad_output = masked_call([170, 250])
+    arguments |= {"is_causal": True, "alignment": "bottom_right", "scale": 1e4}
+    grads = grad_output, None
+    found = gradients_of(attention, grads, NAMES, **arguments)
+    assert gradient_inaccuracy(found, grads, **arguments) is None
 
 
 def test_the_bias_and_the_sinks_get_their_gradients(backend):
