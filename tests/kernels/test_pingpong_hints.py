@@ -31,6 +31,11 @@ def unhinted(chip):
     return stopped.value.args
 
 
+def kernel_group(llvm_ir):
+    """Of attributes. Its number depends on what is declared before the kernel."""
+    return re.search(r"define amdgpu_kernel .*(#\d+)", llvm_ir)[1]
+
+
 @pytest.mark.parametrize("chip", AMD_ARCHITECTURES)
 def test_the_rewrites_take_effect(chip):
     hinted = pingpong_hints.with_hints(*unhinted(chip))
@@ -44,7 +49,7 @@ def test_the_rewrites_take_effect(chip):
     assert barriers[0] - barriers[1] in {"gfx942": [1], "gfx950": [0], "gfx1250": [0, 1]}[chip]
     entry = hinted.partition("define amdgpu_kernel")[2].splitlines()[1:31]
     assert all(re.search(r"fake\.use\(.* %\d+\)", line) for line in entry)
-    (attributes,) = re.findall(r"^attributes #0 .*", hinted, re.MULTILINE)
+    (attributes,) = re.findall(rf"^attributes {kernel_group(hinted)} .*", hinted, re.MULTILINE)
     assert re.findall(r'agpr-alloc"="(.*?)"', attributes) == ["0"]
     assert "-packed-fp32-ops" in attributes
     assert ('"amdgpu-ieee"="false"' in attributes) == (chip != "gfx1250")
@@ -72,13 +77,14 @@ def test_the_rewrites_take_effect(chip):
         ("gfx950", "@sdpa_tally", "@other", "one tally"),
         ("gfx950", "amdgpu_kernel", "other", "one kernel"),
         ("gfx942", " inreg ", " inreg, ", "arguments that place"),
-        ("gfx950", "attributes #0", "attributes #99", "the kernel's attributes"),
+        ("gfx950", "attributes #N", "attributes #99", "the kernel's attributes"),
         ("gfx950", "= getelementptr", "= call ptr @other", "instructions that can be moved"),
-        ("gfx950", "#0 = {", '#0 = { "target-features"="+xnack"', "room for"),
+        ("gfx950", "#N = {", '#N = { "target-features"="+xnack"', "room for"),
     ],
 )
 def test_other_ir_is_refused(chip, found, changed, complaint):
     llvm_ir, constants = unhinted(chip)
+    found, changed = (text.replace("#N", kernel_group(llvm_ir)) for text in (found, changed))
     with pytest.raises(triton.TritonError, match=complaint):
         pingpong_hints.with_hints(llvm_ir.replace(found, changed), constants)
 

@@ -29,6 +29,8 @@ def _pace(C: Constants) -> Pace:
         return Pace(gap=6, result=1, read=6, cover=1)
     if C.value_dim > 160:  # Earlier reads would spill.
         return Pace(gap=3, result=1, read=2, cover=1)
+    if C.tile_keys == 32 and C.value_dim <= 64:  # On Triton 3.7, so would these.
+        return Pace(gap=3, result=1, read=4, cover=3)
     return Pace(gap=3, result=1, read=5, cover=3)
 
 
