@@ -29,9 +29,7 @@ class BackwardTask:
         self.inputs = inputs = make_inputs(workload, device)
         self.work = PRODUCTS_PER_FORWARD_PRODUCT * inputs.useful_work()
         self.result_bytes = sum(tensor.nbytes for tensor in inputs.tensors)
-        # A loss ignores padded rows, so the gradient of the output is 0 there.
-        is_padding = ~inputs.live_rows()[:, None, :, None]
-        self.grad_output = inputs.new_output().normal_().masked_fill_(is_padding, 0)
+        self.grad_output = inputs.random_grad_output()
         self._sinks = [] if inputs.sinks is None else [inputs.sinks]
         for tensor in (*inputs.tensors, *self._sinks):
             tensor.requires_grad_()

@@ -110,6 +110,10 @@ class Inputs:
         shape = self.workload
         return _stored(shape, self.query.new_zeros, shape.rows, shape.heads, self.value.shape[3])
 
+    def random_grad_output(self) -> torch.Tensor:
+        """A loss ignores padded rows, so it is 0 there."""
+        return self.new_output().normal_().masked_fill_(~self.live_rows()[:, None, :, None], 0)
+
     def useful_work(self) -> float:
         """FLOPs on the visible scores; for decode, the bytes of valid K and V."""
         shape = self.workload

@@ -96,7 +96,7 @@ class Pass:
         with _LastCall() as self._call:
             output = runner.run()
             if is_backward:
-                output.backward(torch.randn_like(output))
+                output.backward(runner.rows.pack(inputs.random_grad_output()))
         self.work *= PRODUCTS_PER_FORWARD_PRODUCT if is_backward else 1
         self._checked = range(3 if is_backward else 1)
 
