@@ -8,13 +8,14 @@ import torch
 import triton
 import triton.language as tl
 from expecttest import assert_expected_inline
-from triton.backends.compiler import GPUTarget
 
 from support.mock_hip import skip_unless_buildable
 from support.raw_launch import launch
 from torch_sdpa_rocm.generator import compiler
 from torch_sdpa_rocm.generator.spec import FP8_DTYPES, KernelSpec
 from torch_sdpa_rocm.generator.store import find_kernel
+from torch_sdpa_rocm.generator.triton_compat import compile_function
+from torch_sdpa_rocm.kernels.chips import find_chip
 from torch_sdpa_rocm.testing._audit import audit_kernel
 
 
@@ -109,11 +110,9 @@ def _column_maxima(left, right, maxima, ROWS: tl.constexpr, BY_HAND: tl.constexp
 def as_a_decode_kernel(waves=1, by_hand=False):
     constants = {"ROWS": 16 * waves, "BY_HAND": by_hand}
     signature = {"left": "*bf16", "right": "*bf16", "maxima": "*fp32"}
-    source = triton.compiler.ASTSource(
-        _column_maxima, signature | dict.fromkeys(constants, "constexpr"), constants
-    )
+    arguments = signature | dict.fromkeys(constants, "constexpr"), constants
     options = {"num_warps": waves, "enable_fp_fusion": True}
-    compiled = triton.compile(source, GPUTarget("hip", "gfx1250", 32), options)
+    compiled = compile_function(_column_maxima, arguments, find_chip("gfx1250"), options)
     kernel = dataclasses.replace(
         kernels_for([KernelSpec("bf16", 128, 128)])[0],
         symbol=compiled.metadata.name,
