@@ -72,6 +72,7 @@ def extension(name: str, folders: list[str], *flags: str) -> Extension:
 # pip knows Triton by one distribution name, and would write over the files of one with another.
 has_own_triton = torch.version.hip is not None or getattr(find_spec("triton"), "origin", None)
 
+# No extra has timm, whose torchvision would replace PyTorch. ./run installs those two by itself.
 setup(
     extras_require={
         "triton": [] if has_own_triton else ["triton>=3.6"],
@@ -82,9 +83,10 @@ setup(
             "expecttest",
             "hypothesis",
             "transformers",
+            "diffusers",
             "matplotlib",
         ],
-        "benchmark": ["matplotlib", "transformers>=5.17"],
+        "benchmark": ["matplotlib", "transformers>=5.17", "diffusers"],
         "lint": ["ruff==0.17.8", "mypy==2.5.0", "clang-format==23.1.5"],
     },
     ext_modules=[

@@ -42,6 +42,15 @@ class BuildExtension(build_ext):
         path.touch()
 """,
 }
+# As pip's default torchvision is beside a PyTorch that is not built for CUDA.
+TORCHVISION = {"torchvision/_meta_registrations.py": "raise RuntimeError('no such operator')"}
+OFFERED = [
+    ("torch", "99", "triton"),
+    ("triton", "99"),
+    ("timm", "99", "torch", "torchvision"),
+    ("torchvision", "0.26.0", "torch==2.11.0"),
+    ("torchvision", "99", "torch==99"),
+]
 
 
 def call(*command, cwd, **settings):
@@ -54,6 +63,11 @@ def call(*command, cwd, **settings):
 
 def files_of(name, version, *requirements):
     files = {"triton/__init__.py": f"__version__ = {version!r}"}
+    if name == "timm":
+        files = {"timm/__init__.py": "import torchvision"}
+    if name == "torchvision":
+        text = f"from . import _meta_registrations\n__version__ = {version!r}"
+        files = TORCHVISION | {"torchvision/__init__.py": text}
     if name == "torch":
         hip = None if version.endswith("+cpu") else "7.2"
         files = TORCH | {
@@ -70,11 +84,11 @@ def files_of(name, version, *requirements):
 
 
 def offline_pip(folder):
-    """Settings under which pip finds the build's tools, and a newer PyTorch and Triton, only."""
+    """Settings under which pip finds the build's tools, and what is `OFFERED`, only."""
     call(sys.executable, "-m", "pip", "download", "setuptools>=77", "ninja", cwd=folder)
-    for name, *requirements in [("torch", "triton"), ("triton",)]:
-        with zipfile.ZipFile(folder / f"{name}-99-py3-none-any.whl", "w") as wheel:
-            for path, text in files_of(name, "99", *requirements).items():
+    for name, version, *requirements in OFFERED:
+        with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+            for path, text in files_of(name, version, *requirements).items():
                 wheel.writestr(path, text)
     return {
         "PIP_NO_INDEX": 1,
@@ -104,7 +118,7 @@ class Environment:
         (self.packages / "pip").symlink_to(metadata.distribution("pip").locate_file("pip"))
         for other in metadata.distributions():
             name, text = other.name.lower().replace("-", "_"), other.read_text("METADATA")
-            is_replaced = name in ("torch", "torch_sdpa_rocm", "setuptools", "ninja")
+            is_replaced = name.startswith("torch") or name in ("timm", "setuptools", "ninja")
             if text and not (
                 is_replaced or "triton" in name or list(self.packages.glob(f"{name}-*"))
             ):

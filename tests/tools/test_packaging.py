@@ -107,6 +107,22 @@ def test_run_uses_a_rocm_pytorch_and_a_triton_in_another_folder(project, tmp_pat
     assert not list(project.glob(".venv/lib/*/site-packages/triton*"))
 
 
+@pytest.mark.parametrize("has_torchvision", [False, True])
+def test_run_gets_timm_without_another_pytorch(project, tmp_path, index, has_torchvision):
+    rocm = Environment(tmp_path / "rocm", index, ROCM_STACKS["pin_not_met"])
+    if has_torchvision:
+        (rocm.packages / "torchvision.py").write_text("__version__ = '0.26.0+rocm7.2'")
+    (project / "benchmarks").mkdir()
+    for name in ("forward", "backward", "decode", "layers", "sweep"):
+        (project / f"benchmarks/{name}.py").touch()
+    (project / "benchmarks/models.py").write_text(
+        f"import timm, torchvision; print(torchvision.__version__)\n{Environment.PRINT_VERSIONS}"
+    )
+    with rocm.untouched():
+        printed = call("./run", "benchmark", cwd=project, PYTHON=rocm.python, **index)
+    assert printed.splitlines() == ["0.26.0" + "+rocm7.2" * has_torchvision, rocm.versions()]
+
+
 ROCM_PYTORCH = "lib/python3.12/site-packages/torch/lib/libtorch_hip.so"
 PCI_DEVICE = "sys/bus/pci/devices/0000:05:00.0"
 # The files and the variables of each. The machine's root stands for {}.
