@@ -3,7 +3,7 @@
 Importing the package registers `torch.ops.sdpa_rocm`. It starts no GPU runtime.
 """
 
-from . import integrations, reference, testing
+from . import flash_attn, integrations, reference, testing
 from ._backends import use_backend
 from ._explanations import explain, record
 from ._merging import apply_sinks, merge_attention
@@ -14,6 +14,7 @@ __all__ = [
     "apply_sinks",
     "attention",
     "explain",
+    "flash_attn",
     "integrations",
     "merge_attention",
     "paged_attention",

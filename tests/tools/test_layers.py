@@ -21,6 +21,7 @@ PYTHON_LAYERS = [
     "_merging",
     "_backends",
     "_explanations",
+    "flash_attn",
     "integrations",
     "testing",
     "__init__",
