@@ -14,7 +14,16 @@ from . import report, schedule
 from .ours import OURS
 from .workers import Failed, Job, Worker
 
-REPORTED_PACKAGES = ("triton", "cudnn", "aiter", "transformers", "fa3", "flash")
+REPORTED_PACKAGES = (
+    "triton",
+    "cudnn",
+    "aiter",
+    "transformers",
+    "diffusers",
+    "timm",
+    "fa3",
+    "flash",
+)
 
 
 def versions() -> dict[str, str]:
@@ -32,10 +41,13 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def make_parser(name: str, description: str, workloads: list[str]) -> argparse.ArgumentParser:
+def make_parser(
+    name: str, description: str, workloads: list[str] | None
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{name}", description=description)
     parser.add_argument("--output", type=Path, default=Path("benchmark-results"), metavar="DIR")
-    parser.add_argument("--workload", nargs="+", choices=workloads, default=workloads)
+    if workloads:
+        parser.add_argument("--workload", nargs="+", choices=workloads, default=workloads)
     parser.add_argument("--rounds", type=_positive, default=5, help="turns of each contender")
     parser.add_argument(
         "--dry-run", action="store_true", help="tiny shapes on the CPU, to try the script itself"
@@ -64,13 +76,18 @@ def save(results: report.Results, folder: Path) -> None:
     draft.replace(draft.with_suffix(".json"))
 
 
+def add_worker_options(parser: argparse.ArgumentParser, about_jobs: str) -> None:
+    add = parser.add_argument
+    add("--jobs", type=_positive, default=1, help=about_jobs)
+    add("--timeout", type=_positive, default=3600, help="seconds for each step in a child process")
+    add("--only-compile", action="store_true", help="fill the compilers' caches, and time nothing")
+
+
 def _comparison_parser(name: str, description: str, jobs: Sequence[Job]) -> argparse.ArgumentParser:
     parser = make_parser(name, description, list({shape.name: 0 for _, shape in jobs}))
     add = parser.add_argument
     add("--without", nargs="+", default=[], metavar="PEER", help="peers to leave out")
-    add("--jobs", type=_positive, default=1, help="processes that set workloads up side by side")
-    add("--timeout", type=_positive, default=3600, help="seconds for one contender to get ready")
-    add("--only-compile", action="store_true", help="fill the compilers' caches, and time nothing")
+    add_worker_options(parser, "processes that set workloads up side by side")
     return parser
 
 

@@ -49,15 +49,25 @@ def _timed(results: Results) -> list[str]:
     return [name for name in results["contenders"] if any(name in row["rates"] for row in rows)]
 
 
+def _model_cells(row: Results) -> list[str]:
+    names, sizes, interval = row["contenders"], row["peak_bytes"], row["interval"]
+    return [
+        *(f"{1000 * row['seconds'][name]:.1f}" for name in names),
+        f"{row['ratio']:.3f}",
+        "{:.3f} to {:.3f}".format(*interval) if interval else "too few rounds",
+        *(f"{sizes[name] / 2**30:.2f}" if sizes else "not measured" for name in names),
+        *(", ".join(sorted(tiers)) or "no call" for tiers in row["tiers"].values()),
+    ]
+
+
 def _model_table(results: Results) -> Table:
-    ours, stock = names = results["contenders"]
-    times, peaks = ([f"{name}, {unit}" for name in names] for unit in ("ms", "peak GiB"))
-    table = [["Workload", *times, "Times as fast", *peaks], ["---"] + ["--:"] * 5]
+    figures = ["Ours, ms", "Theirs, ms", "Times as fast", "95% interval"]
+    figures += ["Ours, peak GiB", "Theirs, peak GiB"]
+    table = [["Workload", "Against", *figures, "Forward tiers", "Backward tiers"]]
+    table.append(["---", "---", *["--:"] * len(figures), "---", "---"])
     for row in results["workloads"]:
-        seconds, sizes = row["seconds"], row["peak_bytes"]
-        times = [f"{1000 * seconds[name]:.1f}" for name in names]
-        peaks = [f"{sizes[name] / 2**30:.2f}" if sizes else "not measured" for name in names]
-        table.append([row["name"], *times, f"{seconds[stock] / seconds[ours]:.2f}", *peaks])
+        cells = ["not run"] * (len(figures) + 2) if "not_run" in row else _model_cells(row)
+        table.append([row["name"], row["contenders"][1], *cells])
     return table
 
 
@@ -119,7 +129,9 @@ def _failures(results: Results) -> list[str]:
 
 def _notes(results: Results) -> str:
     if results["benchmark"] == "models":
-        return ""
+        failed = [row for row in results["workloads"] if "not_run" in row]
+        reasons = "".join(f"- {row['name']}: {row['not_run']}\n" for row in failed)
+        return reasons and f"\nNot run:\n{reasons}"
     lines = ["", f"Timed: {'; '.join(_timed(results))}."]
     if ranges := _ranges(results):
         lines += ["", "Against the best peer:", *ranges]

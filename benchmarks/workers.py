@@ -91,6 +91,10 @@ class Worker:
         self._device, self._seconds = device, seconds
         self._child: ProcessPoolExecutor | None = None
 
+    @property
+    def is_running(self) -> bool:
+        return self._child is not None
+
     def close(self) -> None:
         if self._child:
             self._child.shutdown()

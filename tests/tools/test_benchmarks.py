@@ -4,13 +4,15 @@ import json
 import shutil
 import sys
 import time
+from argparse import Namespace
 from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import report, schedule, workers
+from benchmarks import models, report, schedule, workers
 from benchmarks.backward import BACKWARD
 from benchmarks.comparison import Comparison
 from benchmarks.decode import DECODE
@@ -19,6 +21,8 @@ from benchmarks.layers import JOBS, LAYERS
 from benchmarks.ours import OURS, ours
 from benchmarks.peers import DECODE_PEERS, PEERS
 from benchmarks.runners import NotApplicable
+from benchmarks.whole_models import contenders, timing
+from benchmarks.whole_models.jobs import JOBS as MODEL_JOBS
 from benchmarks.workers import Lost, Worker
 from benchmarks.workloads import PREFILL, WORKLOADS, make_inputs
 from support import stand_in_peers
@@ -73,8 +77,82 @@ def test_compiling_alone_runs_the_contenders_and_writes_nothing(tmp_path):
 def test_whole_models(tmp_path):
     result = dry_run("benchmarks.models", tmp_path)
     assert result.returncode == 0, result.stderr
-    assert [list(row["seconds"]) for row in rows_of(tmp_path, "models")] == [[OURS, "sdpa"]] * 5
-    assert "| llama-8b-prefill |" in (tmp_path / "models.md").read_text()
+    rows = {row["name"]: row for row in rows_of(tmp_path, "models")}
+    assert list(rows) == list(MODEL_JOBS)
+    for name, row in rows.items():
+        assert tuple(row["seconds"]) == MODEL_JOBS[name].contenders
+        assert ("gradients" in row["disagreement"]) == name.endswith("training")
+        if not name.startswith("enable"):  # which leaves the CPU's tensors alone
+            assert list(row["tiers"]["forward"]) == ["cpu"]
+            assert list(row["tiers"]["backward"]) == ["cpu"] * name.endswith("training")
+        assert ("varlen_attention" in row["calls"]) == name.startswith("packed")
+    assert "| packed-llama-1b-training | fa2 |" in (tmp_path / "models.md").read_text()
+
+
+class InProcess:
+    """A worker whose first calls fail for the given reasons."""
+
+    is_running = False
+
+    def __init__(self, *reasons):
+        self.reasons, self.jobs = list(reasons), []
+
+    def call(self, function, name, *arguments):
+        self.jobs.append(name)
+        if self.reasons:
+            raise workers.Failed(self.reasons.pop(0))
+        return function(name, *arguments)
+
+
+def test_a_model_that_fails_costs_only_its_row(tmp_path):
+    options = Namespace(dry_run=True, rounds=6, output=tmp_path)
+    names = ["llama-8b-prefill", "llama-1b-prefill"]
+    failures = models.measure_all(names, InProcess("no room"), CPU, options)
+    assert failures == ["llama-8b-prefill: no room"]
+    failed, timed = rows_of(tmp_path, "models")
+    assert (
+        "seconds" not in failed and timed["interval"][0] <= timed["ratio"] <= timed["interval"][1]
+    )
+    assert "- llama-8b-prefill: no room" in (tmp_path / "models.md").read_text()
+
+
+@pytest.mark.parametrize(("reason", "is_repeated"), [("CUDA out of memory", True), ("bug", False)])
+def test_compiling_a_model_is_repeated_if_it_lacked_memory(reason, is_repeated):
+    both = [InProcess(reason), InProcess(reason)]
+    failures = models.compile_all(["llama-1b-prefill"], both, CPU)
+    assert failures == [f"llama-1b-prefill: {reason}"] * (not is_repeated)
+    assert sum(len(worker.jobs) for worker in both) == 1 + is_repeated
+
+
+def test_a_model_with_a_wrong_result_is_not_timed(monkeypatch):
+    attend = contenders._one_by_one
+
+    def across_documents(tensors, offsets, scale):
+        return attend(tensors, offsets[[0, -1]], scale)
+
+    monkeypatch.setattr(contenders, "_one_by_one", across_documents)
+    job = MODEL_JOBS["packed-llama-1b-training"]
+    with pytest.raises(RuntimeError, match=r"wrong result, off by \S+ in the gradients"):
+        timing.compare(job.build("tiny"), job.contenders, CPU, rounds=1, seconds=0)
+
+
+def test_the_packed_peer_fits_pytorchs_kernels_in_both_passes():
+    job = MODEL_JOBS["packed-llama-1b-training"]
+    with torch.device("meta"):
+        task = job.build("real")
+    with (
+        contenders.running_on(contenders.FLASH, task.model),
+        FlopCounterMode(display=False) as work,
+    ):
+        gradients = task.results()["gradients"]
+    assert [x.shape for x in gradients] == [x.shape for x in task.model.parameters()]
+    kernels = torch.ops.aten._flash_attention_forward, torch.ops.aten._flash_attention_backward
+    assert set(kernels) <= set(work.get_flop_counts()["Global"])
+
+
+@pytest.mark.parametrize(("count", "ranks"), [(5, None), (6, (1, 6)), (9, (2, 8)), (100, (40, 61))])
+def test_the_interval_of_a_median_is_the_sign_tests(count, ranks):
+    assert timing.median_interval(list(range(count, 0, -1))) == ranks
 
 
 def test_a_run_outlives_its_failures_and_ours_set_the_status(tmp_path):
