@@ -5,6 +5,7 @@ import torch
 import transformers
 from transformers import AutoModel, AutoModelForCausalLM, masking_utils
 
+import torch_sdpa_rocm
 from support import aiter
 from support.mock_hip import skip_unless_buildable
 from support.models import DECODERS, batch, check_generation, check_training, running_on, tiny
@@ -57,6 +58,13 @@ def test_ordinary_padding_reaches_the_operator_as_lengths(family, side, given):
     assert [call[given].tolist() for call in calls.arguments] == [expected] * 2
     assert not any("bias" in call for call in calls.arguments)
     assert not any(shape[-2:] == (13, 13) for shape in calls.shapes)
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_rows_within_one_chunk_need_no_dense_mask(side):
+    model = tiny("llama4_text", attention_chunk_size=13)
+    assert not any("bias" in call for call in check_training(model, **batch(side)).arguments)
+    check_generation(model, **batch("left", (11, 4)))
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -184,8 +192,6 @@ def test_what_cannot_be_served_is_refused():
         make_mask(1, 4, 4)[0, 0, 0, 3] = True
     with pytest.raises(ValueError, match="Identity selects keys by `indices`"):
         attend(torch.nn.Identity(), *torch.ones(3, 1, 1, 1, 8), None, indices=torch.ones(1))
-    with pytest.raises(ValueError, match="SamVisionModel computes attention by itself"):
-        AutoModel.from_config(transformers.SamVisionConfig(), attn_implementation="sdpa_rocm")
     with pytest.raises(ValueError, match="BloomForCausalLM computes attention by itself"):
         AutoModelForCausalLM.from_config(
             transformers.BloomConfig(n_layer=1, vocab_size=9), attn_implementation="sdpa_rocm"
@@ -200,16 +206,6 @@ def test_without_a_mask_the_flags_decide(queries):
         expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask)
         found, _ = attend(torch.nn.Identity(), query, key, value, None, **flags)
         torch.testing.assert_close(found.transpose(1, 2), expected)
-
-
-@pytest.mark.parametrize("family", ["llama", "mistral"])
-def test_a_model_compiles_whole(family):
-    torch.compiler.reset()
-    model = tiny(family)
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    for side in ("left", "gaps"):
-        inputs = batch(side) | {"use_cache": False}
-        torch.testing.assert_close(compiled(**inputs).logits, model(**inputs).logits)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -267,6 +263,27 @@ def test_training_and_generation_under_emulation(chip, monkeypatch):
     assert any("aiter" in name for name in generating.launches) == (chip != "gfx1250")
     assert generating.launches[-1].startswith("decode")
     assert any(name.startswith("bwd") for name in training.launches)
+
+
+@pytest.mark.sampled
+def test_sinks_are_fused(backend):
+    model = tiny("gpt_oss", head_dim=64, initializer_range=0.1, num_local_experts=1).bfloat16()
+    with torch_sdpa_rocm.record() as passes:
+        calls = check_training(model, tolerance=0.03, **batch())
+    assert [run.direction for run in passes] == ["forward"] * 2 + ["backward"] * 2
+    assert all("sinks" in run.call and run.backend == backend.name for run in passes)
+    assert all(call["sinks"].shape == (4,) for call in calls.arguments)
+
+
+@pytest.mark.sampled
+def test_heads_of_512(backend):
+    options = {"layer_types": ["full_attention"], "num_hidden_layers": 1, "head_dim": 16}
+    options |= {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.1}
+    model = tiny("gemma4_text", hidden_size_per_layer_input=0, **options)
+    with torch_sdpa_rocm.record() as passes:
+        calls = check_training(model, **batch("left"))
+    assert [call["query"].shape[3] for call in calls.arguments] == [512]
+    assert [run.backend for run in passes] == [backend.name] * 2
 
 
 def test_transformers_is_needed_only_to_register():

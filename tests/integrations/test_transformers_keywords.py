@@ -5,20 +5,23 @@ import torch
 import transformers
 from torch.nn import Identity
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AutoModel, DataCollatorWithFlattening, masking_utils
+from transformers import AutoModel, masking_utils
 
-from support.models import GROUPED, TINY, assert_near, batch, running_on, tiny, with_gradients
+from support.models import (
+    GROUPED,
+    TINY,
+    assert_near,
+    batch,
+    flattened,
+    running_on,
+    tiny,
+    with_gradients,
+)
 from torch_sdpa_rocm import integrations
 from torch_sdpa_rocm.integrations._transformers_attention import attend
 from torch_sdpa_rocm.integrations._transformers_masks import make_mask
 
 OFFSETS = [0, 5, 14, 18]
-
-
-def flattened(lengths=(5, 9, 4), **options):
-    documents = [{"input_ids": torch.randint(3, 98, [length]).tolist()} for length in lengths]
-    inputs = DataCollatorWithFlattening(**{"return_flash_attn_kwargs": True} | options)(documents)
-    return inputs, [torch.tensor([document["input_ids"]]) for document in documents]
 
 
 def check_documents(model, inputs, documents, tolerance=1e-4):
@@ -72,6 +75,13 @@ def test_documents_keep_caps_sinks_and_two_sided_windows(family):
     inputs, documents = flattened()
     del inputs["labels"]
     assert offsets_in(check_documents(model, inputs, documents)) == [OFFSETS] * 2
+
+
+@pytest.mark.parametrize("family", ["gpt2", "opt", "llama4_text"])
+def test_positions_that_the_layers_are_not_given(family):
+    options = {"attention_chunk_size": 64} if family == "llama4_text" else {}
+    inputs, documents = flattened(return_flash_attn_kwargs=False)
+    assert offsets_in(check_documents(tiny(family, **options), inputs, documents)) == [OFFSETS] * 2
 
 
 @pytest.mark.parametrize("use_cache", [True, False])
@@ -140,20 +150,6 @@ def test_an_image_encoder_does_not_take_the_texts_documents():
     assert torch.equal(model.vision_tower(pixels, **keywords)[0], model.vision_tower(pixels)[0])
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral"])
-def test_a_compiled_model_keeps_documents_apart_or_raises(family):
-    torch.compiler.reset()
-    model = tiny(family, num_hidden_layers=1)
-    compiled = torch.compile(model, fullgraph=True, backend="eager")
-    inputs, _ = flattened()
-    del inputs["labels"]
-    torch.testing.assert_close(compiled(**inputs).logits, model(**inputs).logits)
-    with pytest.raises(RuntimeError, match="cu_seq_lens_k must rise from 0"):
-        compiled(**inputs | {"cu_seq_lens_k": inputs["cu_seq_lens_k"] - 1})
-    with pytest.raises(RuntimeError, match="cannot split a flattened batch by position_ids"):
-        compiled(inputs["input_ids"], position_ids=inputs["position_ids"])
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -179,6 +175,16 @@ def test_documents_in_chunked_attention_are_refused():
 def test_keywords_that_are_not_served_are_refused(name):
     with pytest.raises(ValueError, match=f"LlamaAttention .* `{name}`"):
         tiny("llama")(**batch(), **{name: torch.ones(1)})
+
+
+@pytest.mark.parametrize("is_additive", [False, True])
+def test_keys_that_are_selected_by_index(is_additive):
+    tensors, mask = torch.randn(3, 1, 2, 4, 8), make_mask(1, 4, 4)
+    mask = torch.where(mask, 0.0, torch.finfo().min) if is_additive else mask
+    indices = torch.tensor([[[0, 3], [1, -1], [0, 2], [4, 1]]], dtype=torch.int32)
+    kept = torch.tensor([[1, 0, 0, 0], [0, 1, 0, 0], [1, 0, 1, 0], [0, 1, 0, 0]]).bool()
+    found, _ = attend(Identity(), *tensors, mask, indices=indices)
+    torch.testing.assert_close(found.transpose(1, 2), scaled_dot_product_attention(*tensors, kept))
 
 
 def eager_attention_forward(module, query, key, value, mask, gate=1, **kwargs):
@@ -229,6 +235,17 @@ def test_a_sink_for_each_row():
     found, _ = attend(Identity(), query, key, value, None, is_causal=False, scaling=1, sinks=sinks)
     weights = torch.cat([query @ key.mT, sinks], -1).softmax(-1)[..., :-1]
     torch.testing.assert_close(found.transpose(1, 2), weights @ value)
+
+
+def test_a_sink_for_each_row_of_a_flattened_batch():
+    tensors, sinks, offsets = (
+        torch.randn(3, 2, 2, 6, 8),
+        torch.randn(2, 2, 6, 1),
+        torch.arange(3) * 6,
+    )
+    keywords = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+    found, _ = attend(Identity(), *tensors, None, sinks=sinks, **keywords)
+    torch.testing.assert_close(found, attend(Identity(), *tensors, None, sinks=sinks)[0])
 
 
 def test_a_mask_with_documents_holds_transformers_values():

@@ -4,7 +4,7 @@ import contextlib
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, DataCollatorWithFlattening
 
 from torch_sdpa_rocm import integrations
 from torch_sdpa_rocm._registration.schemas import BACKWARD_OF, WITH_RESIDUAL, by_name
@@ -45,6 +45,12 @@ def batch(side="right", lengths=(13, 4, 9)):
     if side == "gaps":
         mask[:, 2], mask[:, -1] = 0, 1
     return {"input_ids": torch.randint(3, 99, mask.shape) * mask, "attention_mask": mask}
+
+
+def flattened(lengths=(5, 9, 4), **options):
+    documents = [{"input_ids": torch.randint(3, 98, [length]).tolist()} for length in lengths]
+    inputs = DataCollatorWithFlattening(**{"return_flash_attn_kwargs": True} | options)(documents)
+    return inputs, [torch.tensor([document["input_ids"]]) for document in documents]
 
 
 class Calls(TorchDispatchMode):

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._guards import active_fake_mode
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from ._transformers_deferred import all_offsets, deferred_offsets, read_offsets
 from ._transformers_mask_tensor import RangeMask, within_band
+from ._transformers_tracing import can_defer, can_read, is_recorded
+
+MARKS = "sdpa_rocm_marks"
 
 
 class Documents(NamedTuple):
@@ -19,27 +21,32 @@ class Documents(NamedTuple):
     cu_seqlens_k: Tensor
     max_seqlen_q: int
     max_seqlen_k: int
+    # Only if the host could not look, and there is a sequence for each token: whether any row
+    # has more than one document.
+    is_split: Tensor | None = None
 
 
-def is_recorded() -> bool:
-    """By a tracer that would take one batch's padding for every batch's, or knows no subclasses."""
-    if torch.compiler.is_dynamo_compiling():
-        return False
-    return torch.jit.is_tracing() or get_proxy_mode() is not None or active_fake_mode() is not None
+class Marks(NamedTuple):
+    """What a model's caller gave to mark documents, if anything, and those that it marks.
+
+    Layers cannot tell the model's own positions from the caller's, and compiled ones cannot share
+    what they find. So this goes down to them among the keywords.
+    """
+
+    name: str
+    labels: Tensor | None
+    batch: int
+    documents: Documents | None
 
 
-def can_read(tensor: Tensor) -> bool:
-    if torch.compiler.is_compiling() or is_recorded() or tensor.is_meta:
-        return False
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
-
-
-def split_at(is_new: Tensor) -> Documents:
+def split_at(is_new: Tensor) -> Documents | None:
     """From `[B, S - 1]` booleans: which tokens after the first of each row begin a document."""
-    starts = torch.nn.functional.pad(is_new, (1, 0), value=True).flatten()
-    offsets = torch.nn.functional.pad(starts, (0, 1), value=True).nonzero().flatten().int()
-    longest = int(offsets.diff().max())
-    return Documents(offsets, offsets, longest, longest)
+    offsets = deferred_offsets(is_new) if can_defer() else all_offsets(is_new)
+    if not can_read(is_new):
+        return Documents(offsets, offsets, is_new.shape[1] + 1, is_new.shape[1] + 1, is_new.any())
+    count, longest = read_offsets(offsets)
+    offsets = offsets[: count + 1].clone()
+    return Documents(offsets, offsets, longest, longest) if count > is_new.shape[0] else None
 
 
 def _once(mask: Tensor | None, find: Callable[..., Any], *arguments: Any) -> Any:
@@ -52,42 +59,52 @@ def _once(mask: Tensor | None, find: Callable[..., Any], *arguments: Any) -> Any
     return mask.found[key][0]
 
 
-def _checked(side: str, offsets: Tensor, hint: Any, tokens: int) -> tuple[Tensor, int]:
+def _checked(queries: Tensor, keys: Tensor, *sizes: Any) -> Documents:
     """Models hand the same offsets to all their layers, whatever tokens those have."""
-    rule = f"sdpa_rocm: cu_seq_lens_{side} must rise from 0 to the layer's count of tokens"
-    if can_read(offsets):
-        places = offsets.tolist()
-        lengths = [end - start for start, end in pairwise(places)]
-        if places[0] != 0 or places[-1] != tokens or min(lengths) < 0:
-            raise ValueError(f"{rule}, {tokens}; got {offsets}")
-        return offsets, max(lengths)
-    is_valid = (offsets[0] == 0) & (offsets[-1] == tokens) & (offsets.diff() >= 0).all()
-    torch._assert_async(is_valid, rule)
-    return offsets, tokens if hint is None or isinstance(hint, Tensor) else hint
-
-
-def from_offsets(
-    keywords: dict[str, Any], mask: Tensor | None, query: Tensor, key: Tensor
-) -> Documents | None:
-    if keywords.get("cu_seq_lens_q") is None and keywords.get("cu_seq_lens_k") is None:
-        return None
-    sides = []
-    for side, tensor in (("q", query), ("k", key)):
-        offsets = keywords.get(f"cu_seq_lens_{side}")
-        if not isinstance(offsets, Tensor) or offsets.dim() != 1 or offsets.shape[0] < 2:
-            raise ValueError(
-                f"sdpa_rocm: a flattened batch needs cu_seq_lens_{side} as a tensor of shape "
-                f"[documents + 1], got {offsets}"
-            )
-        hint, tokens = keywords.get(f"max_length_{side}"), tensor.shape[0] * tensor.shape[2]
-        sides.append(_once(mask, _checked, side, offsets, hint, tokens))
-    (queries, most_queries), (keys, most_keys) = sides
+    places, longest = [], []
+    for side, offsets, tokens, hint in zip(
+        "qk", (queries, keys), sizes[:2], sizes[2:], strict=True
+    ):
+        rule = f"sdpa_rocm: cu_seq_lens_{side} must rise from 0 to the layer's count of tokens"
+        if can_read(offsets):
+            places.append(offsets.tolist())
+            lengths = [end - start for start, end in pairwise(places[-1])]
+            if places[-1][0] != 0 or places[-1][-1] != tokens or min(lengths) < 0:
+                raise ValueError(f"{rule}, {tokens}; got {offsets}")
+            longest.append(max(lengths))
+        else:
+            is_valid = (offsets[0] == 0) & (offsets[-1] == tokens) & (offsets.diff() >= 0).all()
+            torch._assert_async(is_valid, rule)
+            longest.append(tokens if hint is None or isinstance(hint, Tensor) else hint)
     if queries.shape != keys.shape:
         raise ValueError(
             "sdpa_rocm: cu_seq_lens_q and cu_seq_lens_k must count the same documents, got "
             f"{queries.shape[0] - 1} and {keys.shape[0] - 1}"
         )
-    return Documents(queries, keys, most_queries, most_keys)
+    # One tensor for both sides saves launches in every call.
+    are_alike = len(places) == 2 and places[0] == places[1]
+    return Documents(queries, queries if are_alike else keys, longest[0], longest[1])
+
+
+def _has_offsets(keywords: dict[str, Any]) -> bool:
+    return keywords.get("cu_seq_lens_q") is not None or keywords.get("cu_seq_lens_k") is not None
+
+
+def from_offsets(
+    keywords: dict[str, Any], mask: Tensor | None, query: Tensor, key: Tensor
+) -> Documents | None:
+    if not _has_offsets(keywords):
+        return None
+    sides = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
+    for side, offsets in zip("qk", sides, strict=True):
+        if not isinstance(offsets, Tensor) or offsets.dim() != 1 or offsets.shape[0] < 2:
+            raise ValueError(
+                f"sdpa_rocm: a flattened batch needs cu_seq_lens_{side} as a tensor of shape "
+                f"[documents + 1], got {offsets}"
+            )
+    tokens = query.shape[0] * query.shape[2], key.shape[0] * key.shape[2]
+    hints = keywords.get("max_length_q"), keywords.get("max_length_k")
+    return _once(mask, _checked, *sides, *tokens, *hints)
 
 
 def _restarts(name: str, labels: Tensor, batch: int) -> Documents | None:
@@ -97,23 +114,57 @@ def _restarts(name: str, labels: Tensor, batch: int) -> Documents | None:
         # Positions that do anything but count and start again, as an image's do, mark nothing.
         is_new = labels[:, 1:] == labels[:, :1]
         is_new = is_new & (is_new | (steps == 1)).all()
-    if can_read(labels):
-        return split_at(is_new.expand(batch, -1)) if is_new.any() else None
-    torch._assert_async(
-        ~is_new.any(),
-        f"sdpa_rocm: compiled or captured code cannot split a flattened batch by {name} alone; "
-        "give cu_seq_lens_q and cu_seq_lens_k, or position_ids with use_cache=False",
-    )
-    return None
+    return split_at(is_new.expand(batch, -1))
 
 
-def from_labels(keywords: dict[str, Any], mask: RangeMask) -> Documents | None:
+def _labels_in(keywords: dict[str, Any]) -> tuple[str, Any]:
+    name = "position_ids" if keywords.get("seq_idx") is None else "seq_idx"
+    return name, keywords.get(name)
+
+
+def _fit(labels: Any, batch: int, tokens: int) -> bool:
+    if not isinstance(labels, Tensor) or labels.dim() != 2 or labels.shape[1] != tokens:
+        return False
+    return labels.shape[0] == batch or labels.shape[0] == 1
+
+
+def marks_of(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Marks | None:
+    """From a call of a model. None leaves it to the layers."""
+    given = [*arguments, keywords.get("input_ids"), keywords.get("inputs_embeds")]
+    inputs = [tensor for tensor in given if isinstance(tensor, Tensor) and tensor.dim() >= 2]
+    if len(arguments) > 1 or len(inputs) != 1 or inputs[0].shape[1] < 2 or is_recorded():
+        return None
+    if keywords.get("attention_mask") is not None or _has_offsets(keywords):
+        return None
+    (batch, tokens), (name, labels) = inputs[0].shape[:2], _labels_in(keywords)
+    if labels is None:
+        return Marks(name, None, 0, None)
+    if not _fit(labels, batch, tokens):
+        return None
+    return Marks(name, labels, batch, _restarts(name, labels, batch))
+
+
+def from_labels(
+    keywords: dict[str, Any], mask: RangeMask, of_mask: Documents | None
+) -> Documents | None:
     """transformers leaves these out of the mask when there is a cache, even an empty one."""
     batch, _, tokens, _ = mask.shape
-    name = "position_ids" if keywords.get("seq_idx") is None else "seq_idx"
-    labels = keywords.get(name)
-    if not isinstance(labels, Tensor) or labels.dim() != 2 or labels.shape[1] != tokens:
+    marks, (name, labels) = keywords.get(MARKS), _labels_in(keywords)
+    if marks is not None and marks.labels is None:
+        if of_mask is None or of_mask.is_split is None:
+            return of_mask
+        # While it is traced or captured, transformers takes every batch for a flattened one.
+        rule = "sdpa_rocm: the model's own positions start again; pass them as position_ids"
+        torch._assert_async(~of_mask.is_split, rule)
         return None
+    # Not every decoder hands its positions to its layers. Cross-attention has no causal mask.
+    is_causal = ("is_causal", True) in mask.flags or "bias" in mask.held
+    if labels is None and marks is not None and is_causal:
+        name, labels = marks.name, marks.labels
+    if (of_mask is not None and name == "position_ids") or not _fit(labels, batch, tokens):
+        return of_mask
+    if marks is not None and marks.labels is labels and marks.batch == batch:
+        return marks.documents
     return _once(mask, _restarts, name, labels, batch)
 
 

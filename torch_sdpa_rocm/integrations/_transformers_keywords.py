@@ -10,11 +10,13 @@ import warnings
 
 import torch
 
-HONOURED = {"s_aux", "sinks", "position_ids", "seq_idx"}
+from ._transformers_documents import MARKS
+
+HONOURED = {"s_aux", "sinks", "indices", "position_ids", "seq_idx", MARKS}
 HONOURED |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
 REFUSED = {
-    # Sparse layers hand these to any implementation that they do not know, in place of a mask.
-    "selects keys by": ("indices", "block_indices"),
+    # Sparse layers hand this to any implementation that they do not know, in place of a mask.
+    "selects keys by": ("block_indices",),
     "keeps its keys in pages by": (
         "block_table",
         "read_index",

@@ -141,8 +141,8 @@ class RangeMask(ReadOnlyMask):
 
     Attributes:
         held: Names its tensors, each an attribute: arguments of `attention`, with a boolean
-            `bias`, or `cu_seqlens`: the documents of the batch's rows laid end to end.
-        flags: The other arguments of `attention`.
+            `bias`, or the `cu_seqlens` and `is_split` of `Documents`.
+        flags: The other arguments of `attention`, and `is_deferred` for a `deferred_row`.
         extent: Empty, with the mask's dtype and device. Its length is the longest document's,
             which as a size can vary without a new graph.
         may_be_packed: Nobody gave a mask or a past, so the layers' keywords may tell of documents.
@@ -170,30 +170,8 @@ class RangeMask(ReadOnlyMask):
         self.extent, self.found = extent, {}
         vars(self).update(tensors)
 
-    def _count(self, size: int) -> Tensor:
-        """Not `arange`: Dynamo replays a view on fake tensors with no fake mode to make them."""
-        return self.extent.new_ones(size, dtype=torch.int64).cumsum(0) - 1
-
     def formed(self) -> Tensor:
-        given = arguments_of(self)
-        batch, _, queries, keys = self.shape
-        columns = self._count(keys)
-        diagonal = keys - queries if given.get("alignment") == "bottom_right" else 0
-        if "diagonal_offsets" in given:
-            diagonal = given["diagonal_offsets"].view(-1, 1, 1, 1)
-        rows = self._count(queries)[:, None]
-        kept = within_band(columns - rows - diagonal, given)
-        if "key_lengths" in given:
-            kept = kept & (columns < given["key_lengths"].view(-1, 1, 1, 1))
-        if "key_starts" in given:
-            kept = kept & (columns >= given["key_starts"].view(-1, 1, 1, 1))
-        if "cu_seqlens" in given:
-            tokens = self._count(batch * keys).view(batch, 1, 1, keys)
-            documents = torch.bucketize(tokens, given["cu_seqlens"], right=True)
-            kept = kept & (documents == documents.mT)
-        if "bias" in given:
-            kept = kept & given["bias"]
-        kept = kept.expand(self.shape).contiguous()
+        kept = kept_by(arguments_of(self), self.shape, self.extent).expand(self.shape).contiguous()
         if self.dtype == torch.bool:
             return kept
         return torch.zeros_like(kept, dtype=self.dtype).masked_fill(
@@ -227,6 +205,30 @@ class RangeMask(ReadOnlyMask):
 def arguments_of(mask: RangeMask) -> dict[str, Any]:
     """Not a method, since Dynamo takes a tensor's methods for operators."""
     return dict(mask.flags) | {name: getattr(mask, name) for name in mask.held}
+
+
+def kept_by(given: dict[str, Any], shape: Any, like: Tensor) -> Tensor:
+    """Booleans that broadcast to `[B, 1, Sq, Sk]`: the keys that a `RangeMask`'s arguments keep."""
+
+    def count(size: int) -> Tensor:
+        # Not `arange`: Dynamo replays a view on fake tensors with no fake mode to make them.
+        return like.new_ones(size, dtype=torch.int64).cumsum(0) - 1
+
+    batch, _, queries, keys = shape
+    columns = count(keys)
+    diagonal = keys - queries if given.get("alignment") == "bottom_right" else 0
+    if "diagonal_offsets" in given:
+        diagonal = given["diagonal_offsets"].view(-1, 1, 1, 1)
+    kept = within_band(columns - count(queries)[:, None] - diagonal, given)
+    if "key_lengths" in given:
+        kept = kept & (columns < given["key_lengths"].view(-1, 1, 1, 1))
+    if "key_starts" in given:
+        kept = kept & (columns >= given["key_starts"].view(-1, 1, 1, 1))
+    if "cu_seqlens" in given:
+        tokens = count(batch * keys).view(batch, 1, 1, keys)
+        documents = torch.bucketize(tokens, given["cu_seqlens"], right=True)
+        kept = kept & (documents == documents.mT)
+    return kept & given["bias"] if "bias" in given else kept
 
 
 def within_band(distance: Tensor, band: dict[str, Any]) -> Tensor:

@@ -1,72 +1,31 @@
 """Turns transformers' masks into lengths, once for each forward pass."""
 
-import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from ._transformers_documents import can_read, is_recorded, split_at
+from ._transformers_deferred import deferred_row, ranges_of, read_padding
+from ._transformers_documents import split_at
 from ._transformers_mask_tensor import RangeMask
+from ._transformers_patterns import MaskFunction, band_of, unpacked
+from ._transformers_tracing import can_defer, can_read, is_recorded
 
-MaskFunction = Callable[..., Any]
 # The configurations of models that are written for SDPA. Others may count on eager's additive mask.
 TAKE_BOOLEAN_MASKS: set[type] = set()
-_AND = masking_utils.and_masks().__code__
-_CAUSAL_WINDOW = masking_utils.sliding_window_overlay(0).__code__
-_TWO_SIDED_WINDOW = masking_utils.sliding_window_bidirectional_overlay(0).__code__
-_PACKING = masking_utils.packed_sequence_mask_function(None).__code__
 
 
-def _captured(function: Any) -> Any:
-    return function.__closure__[0].cell_contents
-
-
-def _band_of(function: MaskFunction) -> dict[str, Any] | None:
-    """None for anything but the four stock patterns. Packing and overlays come wrapped in more."""
-    if function is masking_utils.causal_mask_function:
-        return {"is_causal": True}
-    if function is masking_utils.bidirectional_mask_function:
-        return {}
-    if torch.compiler.is_compiling():  # Dynamo cannot look into a closure.
-        return None
-    if getattr(function, "__code__", None) is not _AND or len(_captured(function)) != 2:
-        return None
-    overlay, base = _captured(function)
-    code = getattr(overlay, "__code__", None)
-    if code is _CAUSAL_WINDOW and base is masking_utils.causal_mask_function:
-        return {"is_causal": True, "window_left": _captured(overlay) - 1}
-    if code is _TWO_SIDED_WINDOW and base is masking_utils.bidirectional_mask_function:
-        return {"window_left": _captured(overlay), "window_right": _captured(overlay)}
-    return None
-
-
-def _unpacked(function: MaskFunction) -> tuple[MaskFunction, Tensor | None]:
-    """The pattern within each document, and each token's document if `position_ids` gave any."""
-    if torch.compiler.is_compiling() or getattr(function, "__code__", None) is not _AND:
-        return function, None
-    parts = _captured(function)
-    if len(parts) != 2 or getattr(parts[1], "__code__", None) is not _PACKING:
-        return function, None
-    pattern = parts[0]
-    # Some versions measure by positions, whose distances within a document are the tokens' own.
-    if getattr(pattern, "__qualname__", "").startswith("remap_positions_for_packed_sequence."):
-        pattern = inspect.getclosurevars(pattern).nonlocals["mask_function"]
-    return pattern, _captured(parts[1])
-
-
-def _ranges_of(kept: Tensor, is_static: bool) -> dict[str, Any]:
+def _padding_of(kept: Tensor, queries: int, is_static: bool) -> dict[str, Any]:
     """From `[B, Sk]` booleans. Gaps need a bias too, and finding out waits for the GPU once."""
-    keys = kept.shape[1]
-    places = torch.arange(keys, device=kept.device)
-    starts = torch.where(kept, places, keys).amin(1)
-    ends = torch.where(kept, places + 1, 0).amax(1)
-    arguments = {"key_starts": starts, "key_lengths": ends, "bias": kept[:, None, None].clone()}
+    starts, ends = ranges_of(kept)
+    arguments: dict[str, Any] = {"key_starts": starts, "key_lengths": ends}
+    if can_defer() and queries > 1:  # A wait would cost a step of decoding more than the row does.
+        return arguments | {"bias": deferred_row(kept), "is_deferred": True}
+    arguments["bias"] = kept[:, None, None].clone()
     if not can_read(kept):
         return arguments
-    needed = torch.stack([starts > 0, ends < keys, kept.sum(1) < ends - starts]).any(1).tolist()
+    needed = read_padding(kept, starts, ends)
     if is_static:  # Its steps may be compiled, and other arguments would mean another graph.
         needed[:2] = True, True
     return {
@@ -109,14 +68,14 @@ def make_mask(
     shape = batch_size, 1, q_length, kv_length
     is_whole = attention_mask is None and q_length == kv_length and q_length > 1
     is_whole = is_whole and not isinstance(q_offset, Tensor) and q_offset == kv_offset
-    pattern, documents = _unpacked(mask_function)
-    arguments = _band_of(pattern)
+    pattern, labels = unpacked(mask_function)
+    arguments = band_of(pattern, kv_offset + kv_length)
     if (
         arguments is None
         or is_recorded()
         or kv_length == 0
         or (attention_mask is not None and attention_mask.shape[0] != batch_size)
-        or (documents is not None and not (is_whole and can_read(documents)))
+        or (labels is not None and kv_length > 1 and not is_whole)
     ):
         # Layers must learn that nothing here has looked for documents. Where "sdpa" may give no
         # mask at all, no model counts on one that it can write to.
@@ -142,7 +101,7 @@ def make_mask(
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if padding is not None:
         kept = padding[:, kv_offset : kv_offset + kv_length].bool()
-        arguments |= _ranges_of(kept, is_static=isinstance(q_offset, Tensor))
+        arguments |= _padding_of(kept, q_length, is_static=isinstance(q_offset, Tensor))
     if is_banded:
         # A static cache moves its offset in place, and this makes a copy.
         diagonal = q_offset - kv_offset
@@ -154,7 +113,10 @@ def make_mask(
             arguments["alignment"] = "bottom_right"
         else:
             arguments["diagonal_offsets"] = torch.full([batch_size], diagonal, device=device)
+    documents = split_at(labels.diff() != 0) if labels is not None and is_whole else None
     if documents is None:
         return _mask_of(shape, dtype, device, arguments, is_whole)
-    offsets, _, longest, _ = split_at(documents.diff() != 0)
-    return _mask_of(shape, dtype, device, arguments | {"cu_seqlens": offsets}, False, longest)
+    arguments["cu_seqlens"] = documents.cu_seqlens_q
+    if documents.is_split is not None:
+        arguments["is_split"] = documents.is_split
+    return _mask_of(shape, dtype, device, arguments, True, documents.max_seqlen_q)

@@ -12,6 +12,6 @@ def register() -> None:
             "sdpa_rocm: this integration needs transformers; install it with "
             "`pip install 'torch_sdpa_rocm[transformers]'`"
         ) from error
-    from ._transformers_attention import install
+    from ._transformers_models import install
 
     install()
