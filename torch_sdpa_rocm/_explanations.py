@@ -4,16 +4,21 @@ import contextlib
 import dataclasses
 import functools
 import json
+import os
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from ._extension import native
+from .generator.kernel_list import Job, write_kernel_list
 from .generator.spec import KernelSpec
 from .ops import without_causal_bias
 
+# The tiers whose reasons the table gives beside each.
+FASTER = {"stock": ("sdpa_rocm",), "portable": ("asm", "tuned"), "tuned": ("asm",)}
 OPERATORS = ("attention", "varlen_attention", "paged_attention")
 
 
@@ -26,6 +31,7 @@ class Explanation:
     declined: dict[str, str]
     call: str  # its dtype, head sizes, heads, mask and features
     sizes: tuple[int, ...]  # B, Sq and Sk
+    _jobs: tuple[Job, ...]  # the generated ones among `kernels`
     backward: "Explanation | None" = None
 
     @property
@@ -51,11 +57,12 @@ def spec_of(kernel: str) -> KernelSpec | None:
 
 
 def _explanation(report: tuple[Any, ...], is_backward: bool) -> Explanation:
-    operator, tier, kernels, declined, reasons, call, sizes = report
+    operator, tier, kernels, declined, reasons, call, sizes, architecture = report
     names = [spec.name if (spec := spec_of(kernel)) else kernel for kernel in kernels]
     direction = "backward" if is_backward else "forward"
     others = dict(zip(declined, reasons, strict=True))
-    return Explanation(operator, direction, tier, names, others, call, tuple(sizes))
+    jobs = tuple((architecture, spec) for kernel in kernels if (spec := spec_of(kernel)))
+    return Explanation(operator, direction, tier, names, others, call, tuple(sizes), jobs)
 
 
 def ask_selector(operator: str, *inputs: torch.Tensor, **arguments: Any) -> tuple[Any, ...]:
@@ -117,11 +124,15 @@ def _span(values: tuple[int, ...]) -> str:
 
 
 class Recording(list[Explanation]):
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes which kernels ran, for `python -m torch_sdpa_rocm precompile --recording`."""
+        write_kernel_list(Path(path), (job for run in list(self) for job in run._jobs))
+
     def __repr__(self) -> str:
         """One row for each kind of call, whatever its B, Sq and Sk."""
         sizes: dict[tuple[str, ...], list[tuple[int, ...]]] = {}
         for run in list(self):
-            faster = {"portable": ("asm", "tuned"), "tuned": ("asm",)}.get(run.tier, ())
+            faster = FASTER.get(run.tier, ())
             why = "".join(f"\n    not {name}: {run.declined[name]}" for name in faster)
             row = run.operator, run.direction, run.call, run.tier, why
             sizes.setdefault(row, []).append(run.sizes)

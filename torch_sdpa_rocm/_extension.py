@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from .asm.costs import COSTS, Cost
-from .generator.store import kernel_for_dispatcher, why_missing
+from .generator.store import expect, kernel_for_dispatcher, why_missing
 from .kernels.aiter_families import ASM_KERNELS, AsmKernel
 from .kernels.chips import CHIPS, OLDEST_NVIDIA
 from .kernels.registry import KINDS
@@ -45,6 +45,7 @@ def set_tables(asm: Iterable[AsmKernel] = ASM_KERNELS, costs: Iterable[Cost] = C
 set_tables()
 native.set_kernel_source(kernel_for_dispatcher)
 native.set_kernel_check(why_missing)
+native.set_kernel_notice(expect)
 native.set_asm_source(file_for_dispatcher)
 native.set_timings_source(timings_for_dispatcher)
 

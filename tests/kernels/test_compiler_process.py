@@ -11,7 +11,7 @@ import pytest
 
 from support.checks import check_call, random_inputs
 from support.compiler_faults import ABORT_IF_PIPELINED, plant
-from support.processes import run_python, start
+from support.processes import finish, run_python, start
 from torch_sdpa_rocm._extension import native
 from torch_sdpa_rocm.generator import compiler_process, installed_triton, store
 from torch_sdpa_rocm.generator.kernel import write_kernel
@@ -39,7 +39,7 @@ def _nothing_built(monkeypatch, tmp_path):
 
 
 def compiler_pid():
-    return compiler_process._child.process.pid
+    return compiler_process._children[0].process.pid
 
 
 def wait_until(condition):
@@ -188,18 +188,18 @@ thread = threading.Thread(target=attend)
 thread.start()
 while thread.is_alive() and not os.path.exists({str(stalled)!r}):
     time.sleep(0.02)
-first = compiler_process._child.process.pid
+first = compiler_process._children[0].process.pid
 child = multiprocessing.get_context("fork").Process(target=attend, daemon=True)
 child.start()
 child.join(300)
 print(child.exitcode, flush=True)
 os.remove({str(stalled)!r})
 thread.join()
-print(compiler_process._child.process.pid == first, "torch_sdpa_rocm.kernels.common" in sys.modules)
+print(compiler_process._children[0].process.pid == first, "torch_sdpa_rocm.kernels.common" in sys.modules)
 """
     (tmp_path / "program.py").write_text(IMPORTS + program)
-    stdout, stderr = start("-W", "ignore:This process", tmp_path / "program.py").communicate()
-    assert (stdout, stderr) == ("attended\n0\nattended\nTrue False\n", "")
+    result = finish(start("-W", "ignore:This process", tmp_path / "program.py"))
+    assert (result.stdout, result.stderr) == ("attended\n0\nattended\nTrue False\n", "")
 
 
 def test_it_ends_with_a_parent_that_is_killed(stalled):
@@ -216,10 +216,10 @@ signal.signal(signal.SIGINT, lambda *_: None)
 thread = threading.Thread(target=store.build_kernel, args=("gfx942", ORDERING))
 thread.start()
 thread.join()
-first = compiler_process._child.process.pid
+first = compiler_process._children[0].process.pid
 os.killpg(0, signal.SIGINT)
 store.build_kernel("sm_90", KernelSpec("bf16", 64, 64, kind="fwd_hopper"))
-assert compiler_process._child.process.pid == first
+assert compiler_process._children[0].process.pid == first
 print(first)
 """
     result = run_python(IMPORTS + program, PYTHONWARNINGS="error::ResourceWarning")

@@ -10,6 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 # None in sys.modules makes an import fail as if the package were not installed.
 WITHOUT_TRITON = "import sys; sys.modules['triton'] = None\n"
+NOTICE = re.compile(r"^sdpa_rocm: compiling (.+) for \w+; .*\n", re.MULTILINE)
 
 
 def start(*arguments, root=ROOT, **settings):
@@ -32,7 +33,12 @@ def finish(process):
     assert not re.search(
         r"(Warning|Left out for \w+): sdpa_rocm: this Triton cannot build", stderr
     ), stderr
-    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+    # Whether a program compiles depends on what earlier tests have left in the cache.
+    result = subprocess.CompletedProcess(
+        process.args, process.returncode, stdout, NOTICE.sub("", stderr)
+    )
+    result.compiled = NOTICE.findall(stderr)
+    return result
 
 
 def run(*arguments, **settings):

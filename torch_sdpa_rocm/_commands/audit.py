@@ -11,7 +11,7 @@ from ..testing._audit import audit_kernel
 from ..testing._cycle_model import describe_timing, time_kernel
 from ..testing._disassembler import find_disassembler
 from ..testing._trial_calls import has_trial
-from .kernel_batch import add_kernel_arguments, for_each_kernel
+from .kernel_batch import add_kernel_arguments, chosen_kernels, for_each_kernel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +42,8 @@ def _audit(with_model: bool, architecture: str, spec: KernelSpec) -> dict[str, A
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     find_disassembler()
     architectures = arguments.arch or list(AMD_ARCHITECTURES)
-    kernels = list(for_each_kernel(partial(_audit, arguments.model), architectures, arguments))
+    jobs = chosen_kernels(architectures, arguments)
+    kernels = list(for_each_kernel(partial(_audit, arguments.model), jobs, arguments.jobs))
     return {"ok": not any(kernel["problems"] for kernel in kernels), "kernels": kernels}
 
 

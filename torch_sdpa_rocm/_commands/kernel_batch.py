@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
+from ..generator.kernel_list import Job
 from ..generator.spec import DTYPES, FP8_DTYPES, LARGEST_HEAD_DIM, KernelSpec
 from ..generator.store import NoCompiler
 from ..kernels.registry import SCORINGS
@@ -84,15 +85,16 @@ def _unless_it_yields(
         return None
 
 
-def for_each_kernel(
-    work: Callable[[str, KernelSpec], Result],
-    architectures: list[str],
-    arguments: argparse.Namespace,
-) -> Iterator[Result]:
+def chosen_kernels(architectures: list[str], arguments: argparse.Namespace) -> list[Job]:
     os.environ.pop("SDPA_ROCM_BACKEND", None)  # It would narrow the selector's answers.
-    wanted = ((name, spec) for name in architectures for spec in specs_for(name, arguments))
+    return [(name, spec) for name in architectures for spec in specs_for(name, arguments)]
+
+
+def for_each_kernel(
+    work: Callable[[str, KernelSpec], Result], wanted: list[Job], processes: int
+) -> Iterator[Result]:
     jobs = list(dict.fromkeys(wanted))
-    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
         results = pool.map(partial(_unless_it_yields, work), *zip(*jobs, strict=True))
         progress = tqdm(results, total=len(jobs), unit="kernel")
         yield from (result for result in progress if result is not None)

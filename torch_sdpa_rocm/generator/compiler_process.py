@@ -1,16 +1,19 @@
 """Runs Triton in a child process, since it reports some failures by aborting.
 
-One child serves all the threads of a process, in turn. It starts with the first kernel to compile.
+The threads of a process take turns. Children start as they are needed, one for each kernel that is
+compiled at once.
 """
 
 import atexit
+import contextlib
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
-from multiprocessing.connection import Pipe
+from collections.abc import Sequence
+from multiprocessing.connection import Pipe, wait
 from multiprocessing.spawn import get_executable
 from pathlib import Path
 
@@ -25,6 +28,10 @@ STARTUP_VARIABLES = ("PYTHON", "LD_", "TRITON_")
 FAULTS = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 LOG_LINES = 6
 LOG_WIDTH = 300
+# Each holds a few hundred MB, and no pass has more slow kernels than this.
+MOST_CHILDREN = 4
+
+Request = tuple[KernelSpec, Chip, Tiles]
 
 
 class CompilerFailed(RuntimeError):
@@ -64,12 +71,24 @@ class _Child:
                 start_new_session=True,
             )
 
-    def ask(self, *request: object) -> Kernel | str:
-        if self.is_new:
-            self.connection.send([entry for entry in sys.path if isinstance(entry, str)])
-            self.is_new = False
-        self.connection.send((os.environ.copy(), *request))
-        return self.connection.recv()
+    def ask(self, request: Request) -> None:
+        with contextlib.suppress(ConnectionError):  # `answer` then finds it dead.
+            if self.is_new:
+                self.connection.send([entry for entry in sys.path if isinstance(entry, str)])
+                self.is_new = False
+            self.connection.send((os.environ.copy(), *request))
+
+    def answer(self) -> Kernel | RuntimeError:
+        try:
+            answer = self.connection.recv()
+        except (EOFError, ConnectionError):
+            return self.cause_of_death()
+        log = self.take_log()
+        if isinstance(answer, str):
+            return CompilerFailed(_with_last_lines(answer, log))
+        if log:  # Triton's warnings, and the dumps that its settings ask for.
+            print(log, end="", file=sys.stderr)
+        return answer
 
     def take_log(self) -> str:
         self.log.seek(0)
@@ -91,74 +110,80 @@ class _Child:
         self.process.poll()  # After a fork, this tells Popen that the child is not ours.
 
 
-_child: _Child | None = None
+_children: list[_Child] = []
 _requesting = threading.Lock()
 # A fork waits for this, or it would copy pipes that it does not know to close.
-_changing_child = threading.RLock()
+_changing_children = threading.RLock()
 
 
-def _stop() -> None:
-    global _child
-    with _changing_child:
-        child, _child = _child, None
-        if child:
+def _stop(children: Sequence[_Child]) -> None:
+    with _changing_children:
+        for child in list(children):
+            _children.remove(child)
             child.process.kill()
             child.process.wait()
             child.let_go()
 
 
-def _running_child() -> _Child:
-    global _child
-    with _changing_child:
-        if _child is None or _child.process.poll() is not None or _child.state != _startup_state():
-            _stop()
-            _child = _Child()
-        return _child
+def _idle_child(busy: Sequence[_Child]) -> _Child:
+    with _changing_children:
+        for child in [child for child in _children if child not in busy]:
+            if child.process.poll() is None and child.state == _startup_state():
+                return child
+            _stop([child])
+        _children.append(_Child())
+        return _children[-1]
 
 
 def _after_fork() -> None:
-    global _child, _requesting
-    child, _child, _requesting = _child, None, threading.Lock()
-    _changing_child.release()
-    if child:
-        child.let_go()
+    global _requesting
+    _requesting = threading.Lock()
+    _changing_children.release()
+    while _children:
+        _children.pop().let_go()
 
 
 def _at_exit() -> None:
-    # A daemon thread that is still compiling would only start another. That child ends itself.
+    # A daemon thread that is still compiling would only start another. Its children end themselves.
     if not _requesting.locked():
-        _stop()
+        _stop(_children)
 
 
 os.register_at_fork(
-    before=_changing_child.acquire,
-    after_in_parent=_changing_child.release,
+    before=_changing_children.acquire,
+    after_in_parent=_changing_children.release,
     after_in_child=_after_fork,
 )
 atexit.register(_at_exit)
 
 
-def _request(spec: KernelSpec, chip: Chip, tiles: Tiles) -> Kernel:
+def compile_side_by_side(requests: Sequence[Request]) -> list[Kernel | RuntimeError]:
+    """Each one's kernel or failure. They start in the order given."""
+    most = min(len(os.sched_getaffinity(0)), MOST_CHILDREN)
+    waiting = list(enumerate(requests))
+    busy: dict[_Child, int] = {}
+    answers = {}
     with _requesting:
-        child = _running_child()
         try:
-            try:
-                answer = child.ask(spec, chip, tiles)
-            except (EOFError, ConnectionError):
-                raise child.cause_of_death() from None
+            while waiting or busy:
+                while waiting and len(busy) < most:
+                    child = _idle_child(list(busy))
+                    busy[child], request = waiting.pop(0)
+                    child.ask(request)
+                ready = wait([child.connection for child in busy])
+                for child in [child for child in busy if child.connection in ready]:
+                    answers[busy.pop(child)] = child.answer()
         except BaseException:
-            _stop()  # After an interrupt, its late answer would be taken for the next kernel.
+            _stop(_children)  # After an interrupt, a late answer would be taken for another kernel.
             raise
-        log = child.take_log()
-    if isinstance(answer, str):
-        raise CompilerFailed(_with_last_lines(answer, log))
-    if log:  # Triton's warnings, and the dumps that its settings ask for.
-        print(log, end="", file=sys.stderr)
-    return answer
+    return [answers[index] for index in range(len(requests))]
 
 
 def compile_in_child(spec: KernelSpec, chip: Chip, tiles: Tiles) -> Kernel:
-    try:
-        return _request(spec, chip, tiles)
-    except CompilerKilled:  # A job scheduler signals every process, and the program may go on.
-        return _request(spec, chip, tiles)
+    (answer,) = compile_side_by_side([(spec, chip, tiles)])
+    # A job scheduler signals every process, and the program may go on.
+    if isinstance(answer, CompilerKilled):
+        (answer,) = compile_side_by_side([(spec, chip, tiles)])
+    if isinstance(answer, RuntimeError):
+        raise answer
+    return answer

@@ -4,17 +4,21 @@ import glob
 import json
 import os
 import shlex
+import sys
+import threading
 import warnings
 from dataclasses import replace
 from pathlib import Path
 
 from ..kernels.chips import find_chip
 from ..kernels.registry import KINDS
-from .compiler_process import CompilerFailed, compile_in_child
+from .compiler_process import CompilerFailed, Request, compile_in_child, compile_side_by_side
 from .installed_triton import (
     compiler_identity,
     has_triton,
     miscompiles_pipelines,
+    triton_release,
+    triton_version,
     why_not_buildable,
 )
 from .kernel import (
@@ -35,6 +39,18 @@ class NoCompiler(RuntimeError):
 
 # How each report of a failure of the compiler begins. The tests and `selftest` fail on one.
 CANNOT_BUILD = "sdpa_rocm: this Triton cannot build"
+
+
+class _Pass(threading.local):
+    """The kernels of the pass that this thread is loading."""
+
+    def __init__(self) -> None:
+        self.expected: list[tuple[str, KernelSpec]] = []
+        # Those compiled beside another, until they are asked for. None where that failed.
+        self.built: dict[tuple[str, KernelSpec], Kernel | None] = {}
+
+
+_pass = _Pass()
 
 
 def bundle_directory() -> Path | None:
@@ -60,11 +76,16 @@ def stale_caches() -> list[Path]:
     return sorted(current.with_name(name) for name in names if name != current.name)
 
 
-def _compile(architecture: str, spec: KernelSpec) -> Kernel:
+def _request_for(architecture: str, spec: KernelSpec) -> Request:
     chip = find_chip(architecture)
     tiles = choose_tiles(spec, chip)
     if not spec.is_tuned and miscompiles_pipelines(chip):
         tiles = replace(tiles, stages=1)
+    return spec, chip, tiles
+
+
+def _compile(architecture: str, spec: KernelSpec) -> Kernel:
+    _, chip, tiles = _request_for(architecture, spec)
     try:
         return compile_in_child(spec, chip, tiles)
     except CompilerFailed as failure:
@@ -117,12 +138,14 @@ def _look_in_bundle(architecture: str, spec: KernelSpec) -> Kernel | None:
 
 
 def why_missing(architecture: str, spec_json: str) -> str | None:
-    """Called from C++ for a tuned kernel: why it cannot be had, as far as is known beforehand."""
+    """Called from C++: why a kernel cannot be had, as far as is known beforehand."""
     spec = KernelSpec(**json.loads(spec_json))
     if _look_in_bundle(architecture, spec):
         return None
     if not has_triton():
         return f"no bundle holds {spec.name}, and Triton is not installed"
+    if not spec.is_tuned and triton_version() < find_chip(architecture).oldest_triton:
+        return f"Triton {triton_release()} is too old for {architecture}"
     return why_not_buildable(spec)
 
 
@@ -152,6 +175,37 @@ def _precompile_command(architecture: str, spec: KernelSpec) -> str:
     )
 
 
+def expect(architecture: str, spec_jsons: list[str]) -> None:
+    """Called from C++ before it asks for these, so that they can be compiled side by side."""
+    _pass.expected = [(architecture, KernelSpec(**json.loads(text))) for text in spec_jsons]
+    _pass.built = {key: kernel for key, kernel in _pass.built.items() if key in _pass.expected}
+
+
+def _build_with_its_pass(architecture: str, spec: KernelSpec, cache: Path) -> Kernel:
+    def is_needed(other: KernelSpec) -> bool:
+        folders = filter(None, (bundle_directory(), cache))
+        paths = (kernel_path(folder, architecture, other.name) for folder in folders)
+        return not (why_not_buildable(other) or any(map(os.path.exists, paths)))
+
+    key = architecture, spec
+    if key not in _pass.built and not why_not_buildable(spec):
+        others = _pass.expected if key in _pass.expected else []
+        others = [each for each in others if each not in _pass.built and is_needed(each[1])]
+        keys = list(dict.fromkeys([key, *others]))
+        print(
+            f"sdpa_rocm: compiling {', '.join(each.name for _, each in keys)} for {architecture}; "
+            "this takes a few seconds, once",
+            file=sys.stderr,
+            flush=True,
+        )
+        if len(keys) > 1:
+            answers = compile_side_by_side([_request_for(*each) for each in keys])
+            for each, answer in zip(keys, answers, strict=True):
+                _pass.built[each] = answer if isinstance(answer, Kernel) else None
+    # One that failed is built again alone, which knows the ways round a failure and reports it.
+    return _pass.built.pop(key, None) or build_kernel(architecture, spec)
+
+
 def find_kernel(architecture: str, spec: KernelSpec) -> Kernel:
     if kernel := _look_in_bundle(architecture, spec):
         return _announced(kernel)
@@ -165,7 +219,7 @@ def find_kernel(architecture: str, spec: KernelSpec) -> Kernel:
     cache = _cache_of_these_sources() / compiler_identity()
     if kernel := _look_in(cache, architecture, spec):
         return _announced(kernel)
-    kernel = build_kernel(architecture, spec)
+    kernel = _build_with_its_pass(architecture, spec, cache)
     try:
         write_kernel(cache, kernel)
     except OSError as problem:

@@ -1,5 +1,5 @@
-"""Ties to other libraries. Each module imports its library only when `register` is called."""
+"""Ties to other libraries. Each does nothing until its `register` or `enable` is called."""
 
-from . import dtensor, transformers
+from . import dtensor, pytorch, transformers
 
-__all__ = ["dtensor", "transformers"]
+__all__ = ["dtensor", "pytorch", "transformers"]

@@ -5,6 +5,7 @@
 #include "kernel_arguments.h"
 #include "runtime/settings.h"
 #include "runtime/shared_cache.h"
+#include "select/selector.h"
 
 namespace sdpa_rocm {
 namespace {
@@ -15,6 +16,8 @@ struct PlanCache {
   SharedCache<std::pair<const Gpu*, KernelSpec>, Loaded> plans;
   Replaceable<KernelSource> source;
   Replaceable<KernelCheck> check;
+  SharedCache<std::pair<const Gpu*, KernelSpec>, std::optional<Refusal>> checked;
+  Replaceable<KernelNotice> notice;
   SharedCache<const Gpu*, Timings> timings;
   Replaceable<TimingsSource> timings_source;
 };
@@ -64,12 +67,21 @@ std::optional<Refusal> refusal_in(const Loaded& loaded) {
   return refusal ? std::optional(*refusal) : std::nullopt;
 }
 
-constexpr auto kLoad = [](const Gpu& gpu, const KernelSpec& spec) {
-  return refusal_in(*load(gpu, spec));
-};
+void give_notice(const Gpu& gpu, const Choice& choice) {
+  std::vector<KernelSpec> lacking;
+  for (const KernelSpec& spec : choice.kernels) {
+    if (!cache().plans.find({&gpu, spec})) lacking.push_back(spec);
+  }
+  cache().notice.get()(gpu.architecture, lacking);
+}
+
 constexpr auto kLook = [](const Gpu& gpu, const KernelSpec& spec) {
   const auto known = cache().plans.find({&gpu, spec});
   return known ? refusal_in(*known) : cache().check.get()(gpu.architecture, spec);
+};
+constexpr auto kRemember = [](const Gpu& gpu, const KernelSpec& spec) {
+  if (const auto known = cache().plans.find({&gpu, spec})) return refusal_in(*known);
+  return *cache().checked.get({&gpu, spec}, [&] { return kLook(gpu, spec); }).value;
 };
 constexpr auto kFile = [](const AsmKernel& kernel) { return asm_file(kernel); };
 constexpr auto kTimings = [](const Gpu& gpu) {
@@ -81,17 +93,31 @@ constexpr auto kTimings = [](const Gpu& gpu) {
 
 }  // namespace
 
-const Inventory kLoading{kLoad, kFile, kTimings}, kLooking{kLook, kFile, kTimings};
+const Inventory kLooking{kLook, kFile, kTimings}, kRemembering{kRemember, kFile, kTimings};
+
+Choice choose_to_run(const Problem& problem, const Pass& pass) {
+  const auto try_loading = [&](const Gpu& gpu, const KernelSpec& spec) {
+    if (const auto known = cache().plans.find({&gpu, spec})) return refusal_in(*known);
+    give_notice(gpu, choose(problem, pass, kLooking));
+    return refusal_in(*load(gpu, spec));
+  };
+  return choose(problem, pass, {try_loading, kFile, kTimings});
+}
 
 void set_timings_source(TimingsSource source) { cache().timings_source.set(std::move(source)); }
 void set_kernel_source(KernelSource source) { cache().source.set(std::move(source)); }
 void set_kernel_check(KernelCheck check) { cache().check.set(std::move(check)); }
+void set_kernel_notice(KernelNotice notice) { cache().notice.set(std::move(notice)); }
 
 Plans plans_for(const Gpu& gpu, const Choice& choice) {
   for (const auto& file : choice.aiter.files) asm_plan(gpu, file);
   Plans plans;
   for (const KernelSpec& spec : choice.kernels) {
-    const auto loaded = load(gpu, spec);
+    auto loaded = cache().plans.find({&gpu, spec});
+    if (!loaded) {
+      give_notice(gpu, choice);
+      loaded = load(gpu, spec);
+    }
     TORCH_CHECK(!refusal_in(*loaded), "sdpa_rocm: ", *refusal_in(*loaded));
     plans.emplace_back(loaded, &std::get<Plan>(*loaded));
   }
@@ -100,6 +126,7 @@ Plans plans_for(const Gpu& gpu, const Choice& choice) {
 
 void clear_plans() {
   cache().plans.clear();
+  cache().checked.clear();
   cache().timings.clear();
   clear_asm_plans();
 }

@@ -39,14 +39,23 @@ using KernelSource = std::function<std::variant<KernelImage, Refusal>(
 using KernelCheck =
     std::function<std::optional<Refusal>(const std::string& architecture, const KernelSpec&)>;
 
+// Hears of all the kernels that a pass lacks, before the source is asked for the first.
+using KernelNotice =
+    std::function<void(const std::string& architecture, const std::vector<KernelSpec>&)>;
+
 using TimingsSource = std::function<Timings(const std::string& architecture, int compute_units)>;
 
 void set_timings_source(TimingsSource source);
 void set_kernel_source(KernelSource source);
 void set_kernel_check(KernelCheck check);
+void set_kernel_notice(KernelNotice notice);
 
-// The first builds and loads a tuned kernel to see whether it can be had. The second does neither.
-extern const Inventory kLoading, kLooking;
+// Neither builds nor loads a kernel. The second keeps its answers, and so is quick enough for each
+// call.
+extern const Inventory kLooking, kRemembering;
+
+// For a pass that is about to run. It builds and loads a tuned kernel to see whether it can be had.
+Choice choose_to_run(const Problem& problem, const Pass& pass);
 
 // All, and AITER's too, are loaded before any is launched, so that a failure leaves nothing half
 // done.

@@ -78,6 +78,8 @@ struct Attention : torch::autograd::Function<Attention> {
   }
 
   static variable_list backward(AutogradContext* context, variable_list grads) {
+    variable_list gradients(8);  // one per parameter of forward()
+    if (!grads[0].defined() && !grads[1].defined()) return gradients;
     const variable_list tensors = context->get_saved_variables();
     const auto optional = [](const at::Tensor& tensor) {
       return tensor.defined() ? tensor : c10::IValue();
@@ -99,7 +101,6 @@ struct Attention : torch::autograd::Function<Attention> {
 
     const auto adopted = adopt(saved_overrides(context));
     op.callBoxed(stack);
-    variable_list gradients(8);  // one per parameter of forward()
     for (size_t input = 0; input < wanted.size(); ++input) {
       if (wanted[input]) gradients[input] = stack[input].toTensor();
     }

@@ -52,7 +52,7 @@ void backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const at::Tensor bias = call.tensor("bias");
   const Gradients gradients =
       allocate_gradients(problem, pass.wanted, bias.defined() ? bias.sizes() : at::IntArrayRef());
-  const Choice choice = choose(problem, pass, kLoading);
+  const Choice choice = choose_to_run(problem, pass);
   log_declined_asm(problem, pass, choice);
   run(problem, pass, choice, backward, gradients);
   record(call, problem, pass, choice);

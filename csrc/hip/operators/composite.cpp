@@ -1,13 +1,12 @@
-// PyTorch's scaled_dot_product_attention in terms of `attention`.
-//
 // Of the dimensions before the last two, the first becomes the batch and the rest the heads.
+#include "composite.h"
+
 #include <ATen/ExpandUtils.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/randint.h>
 #include <torch/library.h>
 
-#include "problem/call.h"
 #include "problem/memory_checks.h"
 #include "problem/python_class.h"
 #include "problem/tensor_checks.h"
@@ -107,15 +106,29 @@ OptionalTensor mask_as_4d(Optional mask, const Sizes& leading, const at::Tensor&
   return scores.size() == 4 || mask->dim() <= 2 ? *mask : as_4d(checked_when_run(*mask), leading);
 }
 
-// With `is_lower_right`, `is_causal` lines the last row up with the last key, padded or not.
+const c10::OperatorHandle& attention() {
+  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("sdpa_rocm::attention", "");
+  return op;
+}
+
 template <bool is_lower_right>
 at::Tensor scaled_dot_product_attention(const at::Tensor& query, const at::Tensor& key,
                                         const at::Tensor& value, Optional attn_mask,
                                         double dropout_p, bool is_causal,
                                         std::optional<double> scale, bool enable_gqa,
                                         Optional key_lengths, Optional query_lengths) {
-  static const auto attention =
-      c10::Dispatcher::singleton().findSchemaOrThrow("sdpa_rocm::attention", "");
+  return SdpaCall(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa,
+                  key_lengths, query_lengths, is_lower_right)
+      .run();
+}
+
+}  // namespace
+
+SdpaCall::SdpaCall(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                   Optional attn_mask, double dropout_p, bool is_causal,
+                   std::optional<double> scale, bool enable_gqa, Optional key_lengths,
+                   Optional query_lengths, bool is_lower_right)
+    : stack_(attention().schema().arguments().size()) {
   check_memory("query", query);
   check_memory("key", key);
   check_memory("value", value);
@@ -123,7 +136,8 @@ at::Tensor scaled_dot_product_attention(const at::Tensor& query, const at::Tenso
   TORCH_CHECK(query.dim() >= 2 && key.dim() >= 2 && value.dim() >= 2,
               "sdpa_rocm: query, key and value must have at least 2 dimensions, got shapes ",
               query.sym_sizes(), ", ", key.sym_sizes(), " and ", value.sym_sizes());
-  Sizes leading = leading_sizes(query);
+  Sizes& leading = leading_;
+  leading = leading_sizes(query);
   leading = broadcast(leading, "key", ungrouped_sizes("key", key, query, enable_gqa));
   leading = broadcast(leading, "value", ungrouped_sizes("value", value, query, enable_gqa));
 
@@ -132,8 +146,7 @@ at::Tensor scaled_dot_product_attention(const at::Tensor& query, const at::Tenso
   if (leading.size() >= 2 && heads_of(key) == heads_of(value)) key_leading.back() = heads_of(key);
   const c10::SymInt key_heads = key_leading.empty() ? 1 : key_leading.back();
 
-  torch::jit::Stack stack(attention.schema().arguments().size());  // None, unless set below
-  Call call(attention.schema(), stack);
+  Call call = this->call();
   if (is_lower_right && (is_given(key_lengths) || is_given(query_lengths))) {
     call.set(
         "diagonal_offsets",  // An alignment would follow the lengths.
@@ -142,9 +155,6 @@ at::Tensor scaled_dot_product_attention(const at::Tensor& query, const at::Tenso
   } else {
     static const c10::IValue alignment(is_lower_right ? "bottom_right" : "top_left");
     call.set("alignment", alignment);
-  }
-  if (dropout_p > 0) {
-    call.set("dropout_seed", at::randint(INT64_MAX, {1}, query.options().dtype(at::kLong)));
   }
   call.set("query", as_4d(query, leading));
   call.set("key", as_4d(with_heads(key, key_heads), key_leading));
@@ -155,15 +165,20 @@ at::Tensor scaled_dot_product_attention(const at::Tensor& query, const at::Tenso
   call.set("is_causal", is_causal);
   call.set("scale", scale);
   call.set("dropout_p", dropout_p);
-  attention.callBoxed(stack);
-  at::Tensor output = std::move(stack[0]).toTensor();
-  if (leading.size() == 2) return output;
-  Sizes sizes = leading;
-  sizes.append({output.sym_size(2), output.sym_size(3)});
-  return output.reshape_symint(sizes);
 }
 
-}  // namespace
+Call SdpaCall::call() { return {attention().schema(), stack_}; }
+
+at::Tensor SdpaCall::run() && {
+  if (Call call = this->call(); call.get<double>("dropout_p") > 0) {
+    call.set("dropout_seed", at::randint(INT64_MAX, {1}, call.input(0).options().dtype(at::kLong)));
+  }
+  attention().callBoxed(stack_);
+  at::Tensor output = std::move(stack_[0]).toTensor();
+  if (leading_.size() == 2) return output;
+  leading_.append({output.sym_size(2), output.sym_size(3)});
+  return output.reshape_symint(leading_);
+}
 
 TORCH_LIBRARY_IMPL(sdpa_rocm, CompositeImplicitAutograd, library) {
   library.impl("scaled_dot_product_attention", TORCH_FN(scaled_dot_product_attention<false>));

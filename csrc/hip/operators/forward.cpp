@@ -43,7 +43,7 @@ void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     check_results(call, problem, results);
   }
   const Pass pass{forced_backend(), /*has_residual=*/count == 3};
-  const Choice choice = choose(problem, pass, kLoading);
+  const Choice choice = choose_to_run(problem, pass);
   if (count == 0) {
     // First, because it throws for an inference tensor outside inference mode.
     results.output.unsafeGetTensorImpl()->bump_version();

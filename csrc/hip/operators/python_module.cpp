@@ -6,6 +6,7 @@
 #include "launch/kernel_launch.h"
 #include "overrides.h"
 #include "report.h"
+#include "routing.h"
 
 namespace py = pybind11;
 
@@ -156,6 +157,16 @@ void set_python_kernel_check(py::function check) {
       });
 }
 
+void set_python_kernel_notice(py::function notice) {
+  set_kernel_notice([function = notice.release()](const std::string& architecture,
+                                                  const std::vector<KernelSpec>& specs) {
+    Names texts;
+    for (const KernelSpec& spec : specs) texts.push_back(spec.json());
+    const py::gil_scoped_acquire gil;
+    function(architecture, texts);
+  });
+}
+
 void set_python_asm_source(py::function source) {
   set_asm_source([function = source.release()](const AsmKernel& kernel) {
     const py::gil_scoped_acquire gil;
@@ -192,6 +203,15 @@ void set_python_recorder(std::optional<py::function> recorder) {
     const py::gil_scoped_acquire gil;
     function(report, is_backward);
   });
+}
+
+void install_python_routing(py::function on_trace) {
+  set_trace_hook([function = on_trace.release()](bool stays) {
+    const py::gil_scoped_acquire gil;
+    return function(stays).cast<bool>();
+  });
+  override_sdpa();
+  override_multi_head_attention();
 }
 
 void translate_error(std::exception_ptr thrown) {
@@ -242,8 +262,13 @@ PYBIND11_MODULE(_C, module) {
   module.def("exchange_fewest_tuned_rows", &exchange_fewest_tuned_rows);
   module.def("set_kernel_source", &set_python_kernel_source);
   module.def("set_kernel_check", &set_python_kernel_check);
+  module.def("set_kernel_notice", &set_python_kernel_notice);
   module.def("set_tables", &set_python_tables);
   module.def("set_recorder", &set_python_recorder);
+  module.def("is_recording", &is_recording);
+  module.def("install_routing", &install_python_routing);
+  module.def("exchange_routing", &exchange_routing);
+  module.def("routing_state", &routing_state);
   module.def("asm_file_defect", [](py::handle kernel, std::string_view image) {
     return asm_file_defect(to_asm_kernel(kernel), image);
   });

@@ -47,7 +47,8 @@ Report report_of(const Call& call, const Problem& problem, const Pass& pass, con
           others,
           reasons,
           described(problem),
-          {problem.sequences(), problem.queries.longest, problem.keys.longest}};
+          {problem.sequences(), problem.queries.longest, problem.keys.longest},
+          problem.gpu ? problem.gpu->architecture : ""};
 }
 
 // Its last two arguments are `wanted`, to ask about backward, and `every_choice`. The latter is for
@@ -74,9 +75,19 @@ void explain(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 void set_recorder(Recorder recorder) { current_recorder = recorder; }
 
+bool is_recording() { return current_recorder != nullptr; }
+
 void record(const Call& call, const Problem& problem, const Pass& pass, const Choice& choice) {
   if (const Recorder recorder = current_recorder) {
     recorder(report_of(call, problem, pass, choice), pass.is_backward);
+  }
+}
+
+void record_stock(const std::string& call, at::IntArrayRef sizes, const Refusal& reason) {
+  if (const Recorder recorder = current_recorder) {
+    recorder(
+        {std::string(kAttention.name), "stock", {}, {"sdpa_rocm"}, {reason}, call, sizes.vec(), ""},
+        false);
   }
 }
 

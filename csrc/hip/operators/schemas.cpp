@@ -47,8 +47,12 @@ TORCH_LIBRARY(_sdpa_rocm, library) {
   }
   for (const Operator* op : kOperators) {  // They return a Report.
     define(library, *op, "_explain", "", ", *, bool[]? wanted=None, bool every_choice=False",
-           "str, str, str[], str[], str[], str, int[]");
+           "str, str, str[], str[], str[], str, int[], str");
   }
+  // Whether a call of PyTorch's on jagged tensors comes to us. `refusal` is what Python has found.
+  define(library, kVarlen, "_is_routed", "", ", *, str? refusal=None", "bool");
+  // Tells the recorder of a call that compiled code leaves to PyTorch.
+  library.def("note_stock(Tensor query, str call, SymInt[] sizes, str reason) -> ()");
   // For the kernels that are written in Python. It takes the tensor as it is, under any transform.
   library.def("check_memory(str name, Tensor tensor) -> ()", TORCH_FN(check_one));
   library.impl("check_memory", c10::DispatchKey::FuncTorchDynamicLayerFrontMode,

@@ -31,6 +31,12 @@ struct Name {
 class Call {
  public:
   Call(const c10::FunctionSchema& schema, std::vector<c10::IValue>& stack);
+  // The same call, on a copy of its arguments.
+  Call(const Call& other, std::vector<c10::IValue>& copy)
+      : parameters(other.parameters),
+        arguments(copy),
+        op_(other.op_),
+        own_(copy.data() + (other.own_ - other.arguments.data())) {}
 
   const Operator* op() const { return kOperators[op_]; }
   const at::Tensor& input(int index) const { return as_tensor(own_[index]); }  // Q, K or V
@@ -73,6 +79,8 @@ Problem validate(const Call& call);
 
 // Its parts. The last is for Q, K and V whose ranks and shapes are already checked.
 Problem validate_packed(const Call& call);
+// Reads no offset and launches nothing, so the problem can be asked about but not run.
+Problem validate_packed_shapes(const Call& call);
 Problem validate_paged(const Call& call);
 using Inputs = std::array<std::reference_wrapper<const at::Tensor>, 3>;
 Problem validate_padded(const Call& call, const Inputs& inputs);

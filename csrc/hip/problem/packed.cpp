@@ -54,12 +54,8 @@ at::Tensor partition(const at::Tensor& offsets, int64_t tokens, c10::Device devi
   return std::get<0>(table.cummax(0));
 }
 
-}  // namespace
-
-Problem validate_packed(const Call& call) {
-  const at::Tensor &of_queries = call.tensor("cu_seqlens_q"),
-                   &of_keys = call.tensor("cu_seqlens_k");
-  check_shapes(call, of_queries, of_keys);
+Problem without_offsets(const Call& call) {
+  check_shapes(call, call.tensor("cu_seqlens_q"), call.tensor("cu_seqlens_k"));
   const at::Tensor query = as_one_element(call.input(0)), key = as_one_element(call.input(1));
   const at::Tensor value = as_one_element(call.input(2));
   Problem problem = validate_padded(call, {query, key, value});
@@ -68,6 +64,23 @@ Problem validate_packed(const Call& call) {
               "sdpa_rocm: a packed batch must have fewer than 2^31 tokens");
   queries.longest = std::min(call["max_seqlen_q"].toInt(), queries.size);
   keys.longest = std::min(call["max_seqlen_k"].toInt(), keys.size);
+  return problem;
+}
+
+}  // namespace
+
+Problem validate_packed_shapes(const Call& call) {
+  Problem problem = without_offsets(call);
+  const at::Tensor& offsets = call.tensor("cu_seqlens_q");
+  problem.queries.offsets = problem.keys.offsets = offsets.as_strided({offsets.size(0) + 2}, {0});
+  return problem;
+}
+
+Problem validate_packed(const Call& call) {
+  Problem problem = without_offsets(call);
+  const at::Tensor &of_queries = call.tensor("cu_seqlens_q"),
+                   &of_keys = call.tensor("cu_seqlens_k"), &query = problem.query;
+  Seqlens &queries = problem.queries, &keys = problem.keys;
   check_offsets("q", of_queries, queries.longest, queries.size, problem);
   check_offsets("k", of_keys, keys.longest, keys.size, problem);
 
