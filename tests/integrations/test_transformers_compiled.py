@@ -1,5 +1,6 @@
 """Models that are compiled whole or captured, where nothing knows a batch's padding beforehand."""
 
+import contextlib
 import copy
 
 import pytest
@@ -10,8 +11,11 @@ from torch._functorch.aot_autograd import make_boxed_func
 from transformers import AutoModel, masking_utils
 
 import torch_sdpa_rocm
+from support.mock_hip import skip_unless_buildable
 from support.models import assert_near, batch, flattened, tiny, with_gradients
 from torch_sdpa_rocm.integrations import _transformers_deferred, _transformers_tracing
+from torch_sdpa_rocm.kernels.chips import AMD_ARCHITECTURES
+from torch_sdpa_rocm.testing import emulate
 
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 POSITIONS = {"return_flash_attn_kwargs": False}
@@ -267,6 +271,22 @@ def test_inductor(marking, device, mode, request):
             assert_near(ours, eager, 0.03)
 
 
+@pytest.mark.parametrize(
+    "device", [AMD_ARCHITECTURES[0], pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_the_tuned_kernels_run_both_passes(device):
+    with torch.device("cuda" if device == "cuda" else "cpu"):
+        model = tiny("llama", AutoModel, num_hidden_layers=1, head_dim=128, initializer_range=0.1)
+        padded, flat = batch("left", (300, 70)), packed((290, 30), "positions")
+    compiled = torch.compile(model.bfloat16(), fullgraph=True, backend=Compiler())
+    if device != "cuda":
+        skip_unless_buildable(device)
+    with contextlib.nullcontext() if device == "cuda" else emulate(device):
+        passes = check_padded(model, compiled, padded, 0.03)
+        passes += check_packed(model, compiled, *flat, 0.03)
+    assert [run.tier for run in passes] == ["tuned"] * 4
+
+
 def test_an_exported_program_needs_only_the_public_operators():
     class States(torch.nn.Sequential):
         def forward(self, tokens, positions):
@@ -309,7 +329,8 @@ def test_a_captured_model_follows_the_documents(marking, use_cache, device, monk
     kind = marking.split()[-1]
     all_lengths = [(7, 6, 6), (1, 1, 17), (5, 10, 4)] if kind == "offsets" else LENGTHS
     with torch.device(device):
-        model = tiny("mistral", AutoModel, num_hidden_layers=1)
+        # A cache with a window copies from the host, which no capture allows.
+        model = tiny("llama" if use_cache else "mistral", AutoModel, num_hidden_layers=1)
         batches = [packed(lengths, kind, use_cache=use_cache) for lengths in all_lengths]
     reference = on_eager(model)
     run = model if kind == marking else torch.compile(model, fullgraph=True, backend=Compiler())
@@ -326,7 +347,7 @@ def test_a_captured_model_follows_the_documents(marking, use_cache, device, monk
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_a_captured_model_follows_the_padding(is_compiled, device, monkeypatch):
     with torch.device(device):
-        model = tiny("mistral", AutoModel, num_hidden_layers=1)
+        model = tiny("mistral", AutoModel, num_hidden_layers=1, use_cache=False)
         batches = [batch(lengths=[13] * 3), batch("left"), batch("gaps"), batch("right")]
     reference = on_eager(model)
     run = torch.compile(model, fullgraph=True, backend=Compiler()) if is_compiled else model

@@ -45,6 +45,11 @@ def test_masks_windows_caps_sinks_and_groups(family, side, device):
     check_weights(model, inputs, inputs["attention_mask"].bool())
 
 
+def test_weights_that_leave_out_the_sinks():
+    model, inputs = tiny("granite_swa", AutoModel, num_key_value_heads=2), batch()
+    check_weights(model, inputs | {"output_attentions": True}, inputs["attention_mask"].bool())
+
+
 def test_position_bias_and_cross_attention():
     model = tiny("t5", AutoModel, d_kv=8, d_ff=32, num_decoder_layers=2)
     inputs = batch() | {"decoder_input_ids": torch.randint(3, 99, (3, 13))}
@@ -114,9 +119,13 @@ def test_in_generation(cache):
         assert_near(ours[:, :, -1], eager[:, :, -1])
 
 
-def test_under_checkpointing():
-    model, inputs = tiny("llama").train(), batch() | {"use_cache": False}
-    model.config.output_attentions = True
+@pytest.mark.parametrize("family", ["llama", "stablelm"])
+@pytest.mark.parametrize("by_keyword", [True, False])
+def test_under_checkpointing(family, by_keyword):
+    """StableLM's layers keep the keyword to themselves."""
+    model, inputs = tiny(family, num_key_value_heads=2).train(), batch() | {"use_cache": False}
+    model.config.output_attentions = not by_keyword
+    inputs |= {"output_attentions": True} if by_keyword else {}
     model.gradient_checkpointing_enable({"use_reentrant": False})
     check_weights(model, inputs, inputs["attention_mask"].bool())
 

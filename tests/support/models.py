@@ -89,7 +89,8 @@ def assert_near(found, expected, tolerance=1e-4):
 def with_gradients(model, output):
     """The output, and the parameters' gradients for a loss on it."""
     model.zero_grad()
-    (output * torch.linspace(-1, 1, output.numel()).sin().view_as(output)).sum().backward()
+    slopes = torch.linspace(-1, 1, output.numel(), device=output.device).sin()
+    (output * slopes.view_as(output)).sum().backward()
     grads = [p.grad.flatten() for p in model.parameters() if p.grad is not None]
     return output.detach(), torch.cat(grads)
 

@@ -176,7 +176,9 @@ def attend(
     scores: dict[str, Any] = {"scale": scaling, "softcap": softcap, "dropout_p": dropout}
     sinks = keywords["s_aux"] if "s_aux" in given else keywords.get("sinks")
     if has_weights:
-        output, weights = attention_with_weights(query, key, value, options, bias, sinks, **scores)
+        output, weights = attention_with_weights(
+            type(module), query, key, value, options, bias, sinks, **scores
+        )
         return output.transpose(1, 2).contiguous(), weights
 
     if sinks is not None and sinks.dim() != 4:

@@ -72,7 +72,19 @@ def _row_of(kept: Tensor) -> Tensor:
     return kept[:, None, None].clone(memory_format=torch.contiguous_format)
 
 
+def _may_precede_capture(tensor: Tensor) -> bool:
+    """A capture is warmed up on a side stream, and that must load the kernels that it will use."""
+    device = tensor.device
+    return tensor.is_cuda and torch.cuda.current_stream(device) != torch.cuda.default_stream(device)
+
+
+def _noted_row(kept: Tensor) -> Tensor:
+    return _row_of(kept) if _may_precede_capture(kept) else _noted(_row_of(kept), _read_row)
+
+
 def _narrow_padding(named: dict[str, Any]) -> None:
+    if _may_precede_capture(named["query"]):
+        return
     has_left, has_right, has_gaps = _reading(named["bias"], _read_row)
     if not has_left:
         named["key_starts"] = None
@@ -107,13 +119,11 @@ def _narrowing_twin(operator: Any) -> Any:
     schema = str(operator._schema).partition("::")[2]
     narrow, tags = (_narrow_offsets, _UNCAPTURED) if "varlen" in schema else (_narrow_padding, ())
     real = functools.partial(_run, operator, narrow)
-    tags = (torch.Tag.needs_exact_strides, *tags)
-    return _define(schema, real, lambda *arguments: operator(*arguments), tags)
+    strict = torch.Tag.needs_exact_strides
+    return _define(schema, real, lambda *arguments: operator(*arguments), (strict, *tags))
 
 
-deferred_row = _define(
-    "padding_row(Tensor kept) -> Tensor", lambda kept: _noted(_row_of(kept), _read_row), _row_of, ()
-)
+deferred_row = _define("padding_row(Tensor kept) -> Tensor", _noted_row, _row_of, ())
 deferred_offsets = _define(
     "document_offsets(Tensor is_new) -> Tensor",
     lambda is_new: _noted(all_offsets(is_new), read_offsets),

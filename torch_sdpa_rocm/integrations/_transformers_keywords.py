@@ -12,7 +12,8 @@ import torch
 
 from ._transformers_documents import MARKS
 
-HONOURED = {"s_aux", "sinks", "indices", "position_ids", "seq_idx", MARKS}
+WEIGHTS = "sdpa_rocm_weights"
+HONOURED = {"s_aux", "sinks", "indices", "position_ids", "seq_idx", MARKS, WEIGHTS}
 HONOURED |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
 REFUSED = {
     # Sparse layers hand this to any implementation that they do not know, in place of a mask.

@@ -17,10 +17,11 @@ from ._transformers_own_layers import (
     can_be_served,
     has_eager_layers,
     layers_of,
+    layers_that_call,
     names_in_forward,
 )
 from ._transformers_patterns import label_mask_functions
-from ._transformers_weights import allow_in_configurations
+from ._transformers_weights import allow_in_configurations, hand_down_request
 
 
 def _note_towers(config: Any) -> None:
@@ -59,6 +60,12 @@ def _hand_down_marks(kind: Any) -> None:
 
 
 def _prepare(model: Any) -> None:
+    for layer in layers_that_call("get_interface", model):
+        is_stock = layer.__module__.startswith("transformers.models.")
+        if is_stock and {"output_attentions", "kwargs"} <= {
+            *inspect.signature(layer.forward).parameters
+        }:
+            hand_down_request(layer, NAME)
     for part in layers_of(model):
         if isinstance(part, PreTrainedModel):
             adopt_layers(part)

@@ -56,17 +56,16 @@ def names_in_forward(layer: Any) -> set[str]:
 
 
 @functools.cache
-def _callers_of_sdpa(kind: type) -> frozenset[type]:
-    """The classes of layers in a model's files that call PyTorch's function themselves."""
-    return frozenset(
-        layer
-        for file in _files_of(kind)
-        for layer in vars(file).values()
-        if inspect.isclass(layer)
-        and issubclass(layer, torch.nn.Module)
-        and layer.__module__ == file.__name__
-        and _STOCK.__name__ in names_in_forward(layer)
-    )
+def _layers_in(file: ModuleType, called: str) -> list[Any]:
+    classes = [layer for layer in vars(file).values() if inspect.isclass(layer)]
+    layers = [layer for layer in classes if issubclass(layer, torch.nn.Module)]
+    own = [layer for layer in layers if layer.__module__ == file.__name__]
+    return [layer for layer in own if called in names_in_forward(layer)]
+
+
+def layers_that_call(name: str, model: Any) -> list[Any]:
+    """The classes in the model's files whose `forward` does."""
+    return [layer for file in _files_of(type(model)) for layer in _layers_in(file, name)]
 
 
 def can_be_served(model: Any) -> bool:
@@ -78,7 +77,7 @@ def can_be_served(model: Any) -> bool:
         # Under any other name, layers that select blocks of keys leave out their mask.
         is_sparse = asks_for_sdpa and "block_indices=" in source
         return (model._supports_sdpa or model._supports_attention_backend) and not is_sparse
-    callers = _callers_of_sdpa(kind)
+    callers = layers_that_call(_STOCK.__name__, model)
     has_layers = bool(callers) and all(table.get("sdpa") in callers for table in tables)
     return model._supports_sdpa and has_layers and not asks_for_sdpa
 
@@ -117,9 +116,11 @@ def _reroute(layer: Any) -> None:
 def adopt_layers(model: Any) -> None:
     """Gives the model its layers for "sdpa", and sends their calls to us."""
     for table in _tables_of(type(model)):
-        table.setdefault(NAME, table["sdpa"])
-    callers = _callers_of_sdpa(type(model))
+        if "sdpa" in table:
+            table.setdefault(NAME, table["sdpa"])
+    callers = layers_that_call(_STOCK.__name__, model)
     for layer in layers_of(model) if callers else ():
-        if type(layer) in callers:
-            _reroute(type(layer))
+        kind: Any = type(layer)
+        if kind in callers:
+            _reroute(kind)
             layer._sdpa_rocm_config = model.config

@@ -1,5 +1,9 @@
 """`output_attentions=True`. The kernels never form the weights, so plain PyTorch does."""
 
+import functools
+import inspect
+import sys
+import weakref
 from typing import Any
 
 import torch
@@ -7,21 +11,58 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.utils.output_capturing import _active_collector
 
+from ._transformers_keywords import WEIGHTS
 from ._transformers_mask_tensor import kept_by
+
+# Those whose last forward pass was collected. Checkpointing repeats it when nothing collects.
+_collected_layers: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+
+
+def _are_collected(collected: dict[str, Any] | None) -> bool:
+    return collected is not None and any(name.endswith("attentions") for name in collected)
 
 
 def wants_weights(module: torch.nn.Module, keywords: dict[str, Any]) -> bool:
     """Most models hand the keyword down. The others only collect what their layers return."""
-    if keywords.get("output_attentions") is not None:
-        return bool(keywords["output_attentions"])
+    asked = keywords.get(WEIGHTS, keywords.get("output_attentions"))
+    if asked is not None:
+        return bool(asked)
     if getattr(getattr(module, "config", None), "output_attentions", False):
         return True
-    is_compiling = torch.compiler.is_dynamo_compiling()  # Dynamo cannot read a context variable.
-    collected = _active_collector.global_var if is_compiling else _active_collector.get()
-    return collected is not None and any(name.endswith("attentions") for name in collected)
+    if torch.compiler.is_dynamo_compiling():  # Dynamo cannot read a context variable.
+        return _are_collected(_active_collector.global_var)
+    if torch._C._current_graph_task_id() != -1:
+        return module in _collected_layers
+    if _are_collected(_active_collector.get()):
+        _collected_layers.add(module)
+        return True
+    _collected_layers.discard(module)
+    return False
+
+
+@functools.cache
+def hand_down_request(layer: Any, implementation: str) -> None:
+    """In a class of layers that takes `output_attentions` by name, and so keeps it to itself."""
+    stock = layer.forward
+
+    @functools.wraps(stock)
+    def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        if keywords.get("output_attentions") and self.config._attn_implementation == implementation:
+            return stock(self, *arguments, **keywords, **{WEIGHTS: True})
+        return stock(self, *arguments, **keywords)
+
+    layer.forward = forward
+
+
+@torch.compiler.assume_constant_result
+def _scales_output_by_sinks(layer: type) -> bool:
+    """Then its eager attention leaves them out of the weights, as Granite's does."""
+    eager = getattr(sys.modules.get(layer.__module__), "eager_attention_forward", None)
+    return inspect.isfunction(eager) and "logsumexp" in eager.__code__.co_names
 
 
 def attention_with_weights(
+    layer: type,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -43,13 +84,17 @@ def attention_with_weights(
             torch.where(bias, scores, -torch.inf) if bias.dtype == torch.bool else scores + bias
         )
     scores = torch.where(kept_by(options, scores.shape, query), scores, -torch.inf)
+    is_empty = scores.isneginf().all(-1, keepdim=True)
+    scores = scores.masked_fill(is_empty, 0)
+    weights, share = scores.softmax(-1).masked_fill(is_empty, 0), None
     if sinks is not None:
         sinks = sinks if sinks.dim() == 4 else sinks.reshape(-1, 1, 1)
-        scores = torch.cat([scores, sinks.to(wide).expand(*scores.shape[:3], 1)], -1)
-    is_empty = scores.isneginf().all(-1, keepdim=True)
-    weights = scores.masked_fill(is_empty, 0).softmax(-1).masked_fill(is_empty, 0)
-    weights = torch.nn.functional.dropout(weights[..., : key.shape[2]].to(value.dtype), dropout_p)
-    return weights @ value.repeat_interleave(group, 1), weights
+        share = (scores.logsumexp(-1, keepdim=True) - sinks).sigmoid()
+        if not _scales_output_by_sinks(layer):
+            weights, share = weights * share, None
+    weights = torch.nn.functional.dropout(weights.to(value.dtype), dropout_p)
+    output = weights @ value.repeat_interleave(group, 1)
+    return output if share is None else (output * share).to(output.dtype), weights
 
 
 def allow_in_configurations(implementation: str) -> None:
@@ -67,8 +112,8 @@ def allow_in_configurations(implementation: str) -> None:
         if config._attn_implementation != implementation:
             stock_check(config)
 
-    PreTrainedConfig.output_attentions = stock.setter(assign)  # type: ignore[method-assign]
-    PreTrainedConfig.validate_output_attentions = validate_output_attentions  # type: ignore[assignment]
+    PreTrainedConfig.output_attentions = stock.setter(assign)
+    PreTrainedConfig.validate_output_attentions = validate_output_attentions
     kinds: list[type] = [PreTrainedConfig]
     for kind in kinds:  # Those that exist have listed their checks already.
         kinds.extend(kind.__subclasses__())
