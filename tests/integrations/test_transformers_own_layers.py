@@ -77,8 +77,13 @@ class OwnAttention(torch.nn.Module):
 class OwnModel(transformers.PreTrainedModel):
     _supports_sdpa = True
 
+    def __init__(self, config):
+        super().__init__(config)
+        self.attention = OwnAttention()
+        self.post_init()
+
     def forward(self, states):
-        return OwnAttention()(self.config, states)
+        return self.attention(self.config, states)
 
 
 OWN_ATTENTION_CLASSES = {"sdpa": OwnAttention}
@@ -91,4 +96,6 @@ def test_a_model_that_asks_for_sdpa_by_name_gets_it_and_says_so():
     ):
         model = OwnModel(transformers.PreTrainedConfig(attn_implementation="sdpa_rocm"))
     assert model.config._attn_implementation == "sdpa"
-    torch.testing.assert_close(model(torch.ones(1, 1, 3, 8)), torch.ones(1, 1, 3, 8))
+    stock = OwnModel(transformers.PreTrainedConfig(attn_implementation="sdpa"))
+    torch.testing.assert_close(model(states := torch.randn(1, 1, 3, 8)), stock(states))
+    assert (passes_of(model), passes_of(stock)) == (1, 0)

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._merging import apply_sinks
 from ..ops import attention, varlen_attention
 from ._transformers_deferred import Deferred
-from ._transformers_documents import Documents, as_bias, from_labels, from_offsets
+from ._transformers_documents import Documents, as_bias, from_labels, from_offsets, may_be_packed
 from ._transformers_keywords import refusal_of
 from ._transformers_mask_tensor import RangeMask, ReadOnlyMask, arguments_of
 from ._transformers_tracing import can_defer, is_recorded
@@ -93,7 +93,7 @@ def _documents_of(
         return of_mask
     documents = from_offsets(keywords, mask, query, key)
     if documents is None:
-        is_open = isinstance(mask, RangeMask) and mask.may_be_packed
+        is_open = isinstance(mask, RangeMask) and may_be_packed(keywords, mask)
         is_own = is_open and mask.shape == (key.shape[0], 1, query.shape[2], key.shape[2])
         documents = from_labels(keywords, mask, of_mask) if is_own else of_mask
     chunk = getattr(config, "attention_chunk_size", None) if documents is not None else None

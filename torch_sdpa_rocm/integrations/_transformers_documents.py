@@ -144,6 +144,14 @@ def marks_of(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Marks | No
     return Marks(name, labels, batch, _restarts(name, labels, batch))
 
 
+def may_be_packed(keywords: dict[str, Any], mask: RangeMask) -> bool:
+    """Some decoders make up a mask of ones, and only the marks tell that the caller gave none."""
+    marks = keywords.get(MARKS)
+    if mask.may_be_packed or marks is None or marks.documents is None:
+        return mask.may_be_packed
+    return ("is_causal", True) in mask.flags and mask.shape[2] == mask.shape[3]
+
+
 def from_labels(
     keywords: dict[str, Any], mask: RangeMask, of_mask: Documents | None
 ) -> Documents | None:

@@ -19,6 +19,7 @@ from ._transformers_own_layers import (
     layers_of,
     layers_that_call,
     names_in_forward,
+    offer_layers,
 )
 from ._transformers_patterns import label_mask_functions
 from ._transformers_weights import allow_in_configurations, hand_down_request
@@ -68,7 +69,8 @@ def _prepare(model: Any) -> None:
             hand_down_request(layer, NAME)
     for part in layers_of(model):
         if isinstance(part, PreTrainedModel):
-            adopt_layers(part)
+            offer_layers(part)
+            adopt_layers(part, NAME)
             _hand_down_marks(next(kind for kind in type(part).__mro__ if "forward" in vars(kind)))
 
 
@@ -92,10 +94,12 @@ def _choose(model: Any) -> str:
             f"choice for each part, such as {{'text_config': '{NAME}'}}."
         )
     warnings.warn(
-        f"sdpa_rocm: {name} is written for attn_implementation='sdpa' by name, and gets that. Call "
-        "torch_sdpa_rocm.integrations.pytorch.enable() to run it on sdpa_rocm's kernels.",
+        f"sdpa_rocm: {name} is written for attn_implementation='sdpa' by name, and gets that, with "
+        "dense masks. The layers of its own file run on sdpa_rocm's kernels; for any others, call "
+        "torch_sdpa_rocm.integrations.pytorch.enable().",
         stacklevel=1,
     )
+    adopt_layers(model, "sdpa")
     return "sdpa"
 
 
@@ -116,15 +120,16 @@ def install() -> None:
     def check(model: Any, requested_attention: str | None, *rest: Any, **keywords: Any) -> str:
         _note_towers(model.config)
         if requested_attention == NAME:
-            return _choose(model)
+            model._sdpa_rocm_choice = _choose(model)
+            return model._sdpa_rocm_choice
         return stock_check(model, requested_attention, *rest, **keywords)
 
     # While a model is built, the check comes before its layers.
     @functools.wraps(stock_end)
     def post_init(model: Any) -> None:
         stock_end(model)
-        if model.config._attn_implementation == NAME and can_be_served(model):
-            adopt_layers(model)
+        if choice := vars(model).get("_sdpa_rocm_choice"):
+            adopt_layers(model, choice)
 
     PreTrainedModel.get_correct_attn_implementation = check
     PreTrainedModel.post_init = post_init

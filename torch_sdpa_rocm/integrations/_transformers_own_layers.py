@@ -104,8 +104,8 @@ def _reroute(layer: Any) -> None:
 
     @functools.wraps(stock)
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        config = getattr(self, "_sdpa_rocm_config", None)
-        if config is None or config._attn_implementation != NAME:
+        config, name = getattr(self, "_sdpa_rocm_route", (None, None))
+        if config is None or config._attn_implementation != name:
             return stock(self, *arguments, **keywords)
         with _Rerouting():
             return stock(self, *arguments, **keywords)
@@ -113,14 +113,20 @@ def _reroute(layer: Any) -> None:
     layer.forward = forward
 
 
-def adopt_layers(model: Any) -> None:
-    """Gives the model its layers for "sdpa", and sends their calls to us."""
+def offer_layers(model: Any) -> None:
+    """A model that picks its layers by the implementation's name is to take those for "sdpa"."""
     for table in _tables_of(type(model)):
         if "sdpa" in table:
             table.setdefault(NAME, table["sdpa"])
+
+
+def adopt_layers(model: Any, name: str) -> None:
+    """Sends their calls of PyTorch's function to us, while the model's implementation is `name`."""
     callers = layers_that_call(_STOCK.__name__, model)
+    if name == "sdpa":
+        callers += layers_that_call("get_interface", model)
     for layer in layers_of(model) if callers else ():
         kind: Any = type(layer)
         if kind in callers:
             _reroute(kind)
-            layer._sdpa_rocm_config = model.config
+            layer._sdpa_rocm_route = model.config, name  # type: ignore[assignment]
