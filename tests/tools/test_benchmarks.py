@@ -82,7 +82,9 @@ def test_whole_models(tmp_path):
     for name, row in rows.items():
         assert tuple(row["seconds"]) == MODEL_JOBS[name].contenders
         assert ("gradients" in row["disagreement"]) == name.endswith("training")
-        if not name.startswith("enable"):  # which leaves the CPU's tensors alone
+        if name.startswith("enable"):  # which leaves the CPU's tensors alone
+            assert list(row["tiers"]["forward"]) == ["stock"]
+        else:
             assert list(row["tiers"]["forward"]) == ["cpu"]
             assert list(row["tiers"]["backward"]) == ["cpu"] * name.endswith("training")
         assert ("varlen_attention" in row["calls"]) == name.startswith("packed")
