@@ -21,15 +21,10 @@ AGAINST_SDPA, AGAINST_FLASH, AGAINST_STOCK = (OURS, "sdpa"), (OURS, FLASH), (ENA
 
 def _one_by_one(tensors: list[Tensor], offsets: Tensor, scale: float) -> Tensor:
     """For dry runs: the CPU has no packed flash kernel."""
-    outputs = [
-        torch.nn.functional.scaled_dot_product_attention(
-            *(tensor[None, start:end].transpose(1, 2) for tensor in tensors),
-            is_causal=True,
-            scale=scale,
-            enable_gqa=True,
-        )
-        for start, end in pairwise(offsets.tolist())
-    ]
+    attend, outputs = torch.nn.functional.scaled_dot_product_attention, []
+    for start, end in pairwise(offsets.tolist()):
+        query, key, value = (tensor[None, start:end].transpose(1, 2) for tensor in tensors)
+        outputs.append(attend(query, key, value, is_causal=True, scale=scale, enable_gqa=True))
     return torch.cat(outputs, 2).transpose(1, 2)
 
 

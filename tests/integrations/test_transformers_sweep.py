@@ -11,7 +11,7 @@ from transformers import AttentionInterface
 from support.any_model import CLASSES, compare
 from torch_sdpa_rocm import integrations
 
-# So that the sweep cannot pass by building nothing.
+# So that the sweep cannot pass by building nothing. They count the classes of transformers 5.27.
 FEWEST_COMPARED = {"text": 207, "vision": 60, "audio": 30, "multimodal": 45}
 HANDFUL = {
     "mixtral": "text",
