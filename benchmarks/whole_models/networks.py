@@ -72,7 +72,7 @@ def unet(scale: Scale, batch: int, side: int, dtype: torch.dtype) -> Network:
             "block_out_channels": (80, 80),
             "down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"),
             "up_block_types": ("UpBlock2D", "CrossAttnUpBlock2D"),
-            "attention_head_dim": 2,  # the count of heads, despite its name
+            "attention_head_dim": 1,  # the count of heads, despite its name
             "norm_num_groups": 8,
         }
     model = nn.Module.to(UNet2DConditionModel(cross_attention_dim=768, **sizes), dtype)

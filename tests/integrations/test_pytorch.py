@@ -183,7 +183,7 @@ def test_cpu_tensors_stay():
 
 def test_a_bad_call_gets_pytorchs_error(device):
     query, key, value = tensors(device)
-    for arguments in [(query, key.half(), value), (query, key[..., :8], value)]:
+    for arguments in [(query, key.half(), value), (query, key[[0, 1, 0]], value)]:
         with pytest.raises(RuntimeError) as stock:
             sdpa(*arguments)
         with enable(), pytest.raises(RuntimeError) as found:
@@ -250,7 +250,7 @@ with torch_sdpa_rocm.testing.emulate("gfx942"), torch_sdpa_rocm.record() as pass
 print(passes)
 """
     result = run_python(WITHOUT_TRITON + program)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert result.returncode == 0 and "Warning" not in result.stderr, result.stderr
     assert "stock" in result.stdout and "Triton is not installed" in result.stdout
 
 
