@@ -1,5 +1,6 @@
 """`F.scaled_dot_product_attention` under `enable()`: what comes to us, and what stays."""
 
+import contextlib
 import threading
 
 import pytest
@@ -239,6 +240,75 @@ def test_a_checkpoint_runs_again_as_it_first_did(device, was_on):
             disable()
         output.sum().backward()
     assert [run.direction for run in passes] == ["forward", "backward"] * was_on
+
+
+@pytest.mark.parametrize("use_reentrant", [True, False])
+@pytest.mark.parametrize("kind", ["fused", "math", "learnt_mask", "enabled_within"])
+def test_a_checkpoint_draws_the_same_dropout_again(device, kind, use_reentrant):
+    def attend(*given):
+        with enable() if kind == "enabled_within" else contextlib.nullcontext():
+            output = sdpa(*given, dropout_p=0.5)
+        return output.float().mul(2).relu() - output.float().mul(-2).relu()
+
+    inputs = tensors(device, (2, S, 64) if kind == "math" else PLAIN)
+    inputs += tensors(device, (1, 2, S, S))[: kind == "learnt_mask"]
+    with contextlib.nullcontext() if kind == "enabled_within" else enable():
+        output = checkpoint(attend, *inputs, use_reentrant=use_reentrant)
+        output.backward(output.detach())
+    # The output is linear in the values, so these agree only under one mask.
+    through_values = (inputs[2].float() * inputs[2].grad).sum()
+    torch.testing.assert_close(through_values, output.square().sum(), rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize("shape", [PLAIN, (2, S, 64)], ids=["fused", "math"])
+def test_what_pytorch_does_not_save_may_be_changed(device, shape):
+    def attend(query, key, value):
+        with torch.inference_mode():
+            mask = (torch.arange(S, device=device) % 3 > 0).expand(S, S)
+        key = key.clone()
+        output = sdpa(query, key, value, mask)
+        if len(shape) == 3:
+            key.zero_()
+        return output
+
+    check(attend, tensors(device, shape))
+
+
+@pytest.mark.parametrize("mask", [None, (2, 1, 1, S), (2, 2, S, S), (S, S), (2, 1, S, S)], ids=str)
+def test_tensors_stored_with_the_sequence_first(device, mask):
+    def attend(*inputs):
+        return sdpa(*(tensor.permute(1, 2, 0, 3) for tensor in inputs), kept)
+
+    kept = mask and torch.rand(mask, device=device) > 0.3
+    found, _, _ = check(attend, tensors(device, (S, 2, 2, 64)))
+    assert found[1].is_contiguous() == (mask != (2, 1, S, S))
+
+
+def test_a_remembered_route_follows_the_settings(device):
+    def is_stock(*inputs):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            sdpa(*inputs, padding(device))
+        return not any(event.name == "sdpa_rocm::attention" for event in profile.events())
+
+    query, key, value = tensors(device)
+    wide = tensors(device, dtype=torch.float32)
+    with enable():
+        for _ in range(2):
+            assert not is_stock(query, key, value)
+            assert is_stock(query, key.detach(), value) and is_stock(*wide)
+            with torch.no_grad():
+                assert not is_stock(query, key.detach(), value)
+            with use_backend("generated"):
+                assert not is_stock(query, key.detach(), value)
+
+
+def test_blocks_may_end_in_any_order():
+    first, second = enable(), enable()
+    for block, count in ((first, 1), (second, 0)):
+        block.__exit__()
+        with record() as passes:
+            sdpa(*tensors("cpu"))
+        assert len(passes) == count
 
 
 def test_without_triton_every_call_stays_and_the_first_enable_is_silent():

@@ -82,6 +82,41 @@ def test_a_call_that_stays_is_recorded_and_leaves_nothing_in_the_graph_otherwise
         torch.testing.assert_close(found, stock)
 
 
+@pytest.mark.parametrize("kind", ["heads", "unbacked"])
+def test_other_dynamic_sizes(device, kind):
+    inputs = torch.randn(3, 2, 4, 136, 64, dtype=torch.bfloat16, device=device).unbind()
+    mask = inputs_of(device)[1][1:]
+
+    def some(kept, *inputs):
+        chosen = kept.nonzero()[:, 0] if kind == "unbacked" else slice(None)
+        return attend(*(tensor[chosen] for tensor in inputs), mask)
+
+    for tensor in inputs:
+        torch._dynamo.mark_dynamic(tensor, 1)
+    arguments = torch.ones(2, dtype=torch.bool, device=device), *inputs
+    compiled = torch.compile(some, backend="aot_eager", fullgraph=True)
+    found, passes = routed(lambda: compiled(*arguments))
+    assert [run.tier for run in passes] == ["stock" if kind == "unbacked" else "tuned"]
+    torch.testing.assert_close(found, some(*arguments), atol=0.02, rtol=0.02)
+
+
+def test_in_the_place_of_the_math_kernel(device):
+    def doubled(*inputs):
+        return sdpa(*(tensor[0] for tensor in inputs)).mul_(2)
+
+    inputs, _ = inputs_of(device)
+    compiled = torch.compile(doubled, backend="aot_eager", fullgraph=True)
+    found, passes = routed(lambda: with_gradients(compiled(*inputs), inputs))
+    assert_ours(passes, "forward", "backward")
+    with enable():
+        torch.testing.assert_close(found, with_gradients(doubled(*inputs), inputs))
+        expected = torch.autograd.grad(doubled(*inputs).sum(), inputs)
+        loss = doubled(*inputs).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        loss.backward()
+    torch.testing.assert_close([tensor.grad for tensor in inputs], expected)
+
+
 def test_inference_mode(device):
     compiled = torch.compile(attend, backend="aot_eager", fullgraph=True)
     with torch.inference_mode():

@@ -92,6 +92,22 @@ def test_documents_in_several_rows(use_cache):
     assert offsets_in(calls) == [[0, 5, 9, 11, 18]] * 2
 
 
+@pytest.mark.parametrize(
+    ("positions", "offsets"),
+    [
+        ([[5, 6, 7, 0, 1, 0]], [0, 3, 5, 6]),
+        ([[0, 1, 0, 1, 2, 1]], [0, 2, 5, 6]),
+        ([[0, 1, 0, 1, 2, 3], [0, 1, 1, 0, 4, 5]], [0, 2, 6, 12]),
+    ],
+    ids=["begun_earlier", "filled_with_ones", "beside_an_image"],
+)
+def test_each_row_starts_again_by_itself(positions, offsets):
+    model, positions = tiny("llama"), torch.tensor(positions)
+    with running_on(model, "sdpa_rocm") as calls:
+        model(torch.randint(3, 99, positions.shape), position_ids=positions)
+    assert offsets_in(calls.arguments) == [offsets] * 2
+
+
 def test_a_short_max_length_changes_nothing():
     inputs, documents = flattened()
     check_documents(tiny("llama"), inputs | {"max_length_q": 2, "max_length_k": None}, documents)

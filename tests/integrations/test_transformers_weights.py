@@ -130,6 +130,26 @@ def test_under_checkpointing(family, by_keyword):
     check_weights(model, inputs, inputs["attention_mask"].bool())
 
 
+@pytest.mark.parametrize("use_reentrant", [True, False])
+@pytest.mark.parametrize("asks", [True, False])
+def test_a_checkpoint_goes_by_its_own_pass(use_reentrant, asks):
+    """GPT-2 only collects, and another pass comes between its forward and backward."""
+
+    def gradients():
+        torch.manual_seed(1)
+        logits = model(tokens, output_attentions=asks, use_cache=False).logits
+        with torch.no_grad():
+            model(tokens, output_attentions=not asks, use_cache=False)
+        model.zero_grad()
+        logits.square().sum().backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    model, tokens = tiny("gpt2", attn_pdrop=0.5).train(), torch.randint(3, 99, (2, 9))
+    expected = gradients()
+    model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+    torch.testing.assert_close(gradients(), expected)
+
+
 def test_compiled_whole():
     torch.compiler.reset()
     model, inputs = tiny("mistral", AutoModel), batch("gaps") | {"output_attentions": True}

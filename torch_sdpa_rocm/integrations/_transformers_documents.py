@@ -111,9 +111,12 @@ def _restarts(name: str, labels: Tensor, batch: int) -> Documents | None:
     steps = labels.diff()
     is_new = steps != 0
     if name == "position_ids":
-        # Positions that do anything but count and start again, as an image's do, mark nothing.
-        is_new = labels[:, 1:] == labels[:, :1]
-        is_new = is_new & (is_new | (steps == 1)).all()
+        # Positions that jump ahead or never start again, as an image's do, mark nothing.
+        # A row's first document may have begun in the row before.
+        is_first = (labels == labels[:, :1]) | (labels == labels.amin(1, keepdim=True))
+        is_new = steps <= 0
+        starts_again = (is_new & is_first[:, 1:]).any(1, keepdim=True)
+        is_new = is_new & starts_again & (steps <= 1).all(1, keepdim=True)
     return split_at(is_new.expand(batch, -1))
 
 

@@ -4,6 +4,7 @@ import functools
 import inspect
 import sys
 import weakref
+from collections import deque
 from typing import Any
 
 import torch
@@ -14,12 +15,22 @@ from transformers.utils.output_capturing import _active_collector
 from ._transformers_keywords import WEIGHTS
 from ._transformers_mask_tensor import kept_by
 
-# Those whose last forward pass was collected. Checkpointing repeats it when nothing collects.
-_collected_layers: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+LOGGED_PASSES = 256
+# Checkpointing repeats a layer's pass when nothing collects. So each pass in training logs the
+# number of autograd's next node, and whether it was collected.
+_passes: weakref.WeakKeyDictionary[Any, deque[tuple[int, bool]]] = weakref.WeakKeyDictionary()
 
 
 def _are_collected(collected: dict[str, Any] | None) -> bool:
     return collected is not None and any(name.endswith("attentions") for name in collected)
+
+
+def _was_collected(module: torch.nn.Module, node: Any) -> bool:
+    """A reentrant checkpoint's node is made before its pass. Any other that repeats one, after."""
+    number, passes = node._sequence_nr(), list(_passes.get(module, ()))
+    if "Checkpoint" in node.name():
+        return next((was for start, was in passes if start > number), False)
+    return next((was for start, was in reversed(passes) if start <= number), False)
 
 
 def wants_weights(module: torch.nn.Module, keywords: dict[str, Any]) -> bool:
@@ -31,13 +42,13 @@ def wants_weights(module: torch.nn.Module, keywords: dict[str, Any]) -> bool:
         return True
     if torch.compiler.is_dynamo_compiling():  # Dynamo cannot read a context variable.
         return _are_collected(_active_collector.global_var)
-    if torch._C._current_graph_task_id() != -1:
-        return module in _collected_layers
-    if _are_collected(_active_collector.get()):
-        _collected_layers.add(module)
-        return True
-    _collected_layers.discard(module)
-    return False
+    if (node := torch._C._current_autograd_node()) is not None:
+        return _was_collected(module, node)
+    is_collected = _are_collected(_active_collector.get())
+    if module.training or torch.is_grad_enabled():
+        passes = _passes.setdefault(module, deque(maxlen=LOGGED_PASSES))
+        passes.append((torch.autograd._get_sequence_nr(), is_collected))
+    return is_collected
 
 
 @functools.cache

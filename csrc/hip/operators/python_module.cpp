@@ -267,7 +267,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("set_recorder", &set_python_recorder);
   module.def("is_recording", &is_recording);
   module.def("install_routing", &install_python_routing);
-  module.def("exchange_routing", &exchange_routing);
+  module.def("set_routing", &set_routing);
   module.def("routing_state", &routing_state);
   module.def("asm_file_defect", [](py::handle kernel, std::string_view image) {
     return asm_file_defect(to_asm_kernel(kernel), image);

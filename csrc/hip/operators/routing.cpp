@@ -21,7 +21,7 @@ namespace {
 
 constexpr size_t kLoggedSwitches = 4096;
 // What a symbolic size counts as. A guard would split a compiled graph in two.
-constexpr int64_t kAnyBatch = 2, kAnyLength = 1024;
+constexpr int64_t kAnyBatch = 2, kAnyHeads = 8, kAnyLength = 1024;
 
 struct Switch {
   uint64_t thread, first_node;
@@ -34,6 +34,12 @@ struct State {
   std::deque<Switch> oldest_first;
   Replaceable<std::function<bool(bool)>> trace_hook;
 };
+
+// A checkpointed function may itself turn routing on, and does so again within a backward node.
+using NodeId = std::pair<uint64_t, uint64_t>;
+thread_local std::optional<std::pair<NodeId, bool>> set_in_node;
+
+NodeId id_of(const torch::autograd::Node& node) { return {node.thread_id(), node.sequence_nr()}; }
 
 // Never destroyed: other threads may still call while the process exits.
 State& state() {
@@ -65,8 +71,10 @@ void make_concrete(Call& call) {
       known(is_packed ? call.tensor("cu_seqlens_q").sym_size(0) - 1 : query.sym_size(0), kAnyBatch);
   const int64_t rows = known(query.sym_size(is_packed ? 0 : 2), kAnyLength);
   const int64_t keys = known(key.sym_size(is_packed ? 0 : 2), kAnyLength);
+  const bool has_known_heads = query.sym_size(1).maybe_as_int() && key.sym_size(1).maybe_as_int();
   const auto input = [&](const at::Tensor& tensor, int64_t length) {
-    const int64_t heads = exact(tensor.sym_size(1)), width = exact(tensor.sym_size(-1));
+    const int64_t heads = has_known_heads ? exact(tensor.sym_size(1)) : kAnyHeads;
+    const int64_t width = exact(tensor.sym_size(-1));
     return is_packed ? like(tensor, {length, heads, width})
                      : like(tensor, {batch, heads, length, width});
   };
@@ -139,18 +147,19 @@ void is_routed(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 }  // namespace
 
-bool exchange_routing(bool is_on) {
+void set_routing(bool is_on) {
+  if (const auto node = torch::autograd::get_current_node()) set_in_node = {id_of(*node), is_on};
   const std::lock_guard lock(state().mutex);
   const bool was_on = state().is_on.exchange(is_on);
   auto& switches = state().oldest_first;
   switches.push_back({at::RecordFunction::currentThreadId(), at::sequence_number::peek(), was_on});
   if (switches.size() > kLoggedSwitches) switches.pop_front();
-  return was_on;
 }
 
 bool is_routing() {
   const auto node = torch::autograd::get_current_node();
   if (!node) return state().is_on;
+  if (set_in_node && set_in_node->first == id_of(*node)) return set_in_node->second;
   const std::lock_guard lock(state().mutex);
   for (const Switch& next : state().oldest_first) {
     if (next.thread == node->thread_id() && next.first_node > node->sequence_nr())
@@ -173,7 +182,7 @@ void set_trace_hook(std::function<bool(bool)> hook) { state().trace_hook.set(std
 bool may_trace(bool stays) { return state().trace_hook.get()(stays); }
 
 bool is_traced(const at::Tensor& tensor) {
-  return tensor.key_set().has(Key::Python) &&
+  return tensor.defined() && tensor.key_set().has(Key::Python) &&
          (has_python_class(tensor, "FakeTensor") || has_python_class(tensor, "FunctionalTensor"));
 }
 
@@ -226,11 +235,11 @@ void leave_to_stock(const at::Tensor& query, const at::Tensor& key, bool has_mas
   const auto size = [](const at::Tensor& tensor, int64_t back) -> c10::SymInt {
     return tensor.is_nested() ? 0 : back > tensor.dim() ? 1 : tensor.sym_size(-back);
   };
-  const auto exact = [](const c10::SymInt& size) { return size.guard_int(__FILE__, __LINE__); };
   std::string call = dtype_name(query.scalar_type());
-  call += query.is_nested() ? " nested"
-                            : c10::str(" D=", exact(size(query, 1)), " H=", exact(size(query, 3)),
-                                       "/", exact(size(key, 3)));
+  if (query.is_nested())
+    call += " nested";
+  else
+    call += c10::str(" D=", size(query, 1), " H=", size(query, 3), "/", size(key, 3));
   if (has_mask) call += " bias";
   const std::vector sizes{size(query, 4), size(query, 2), size(key, 2)};
   const Refusal words =
@@ -239,7 +248,7 @@ void leave_to_stock(const at::Tensor& query, const at::Tensor& key, bool has_mas
     torch::jit::Stack stack{query.detach(), call, c10::SymIntArrayRef(sizes), words};
     note.callBoxed(stack);
   } else {
-    record_stock(call, {exact(sizes[0]), exact(sizes[1]), exact(sizes[2])}, words);
+    record_stock(call, C10_AS_INTARRAYREF_SLOW(sizes), words);
   }
 }
 

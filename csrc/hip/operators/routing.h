@@ -12,8 +12,8 @@ namespace sdpa_rocm {
 void override_sdpa();
 void override_multi_head_attention();
 
-// For the whole process. Returns the previous setting.
-bool exchange_routing(bool is_on);
+// For the whole process.
+void set_routing(bool is_on);
 // A checkpoint's second run goes by the setting of its first.
 bool is_routing();
 // All the settings that decide a call's route, for compiled code to depend on. Empty when off.

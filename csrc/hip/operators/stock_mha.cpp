@@ -6,7 +6,7 @@
 
 #include <map>
 
-#include "composite.h"
+#include "like_stock.h"
 #include "overrides.h"
 #include "registration.h"
 #include "routing.h"
@@ -48,12 +48,8 @@ using Attended = std::variant<at::Tensor, Refusal>;
 Attended attend_dense(const Arguments& given) {
   std::optional<at::Tensor> kept;
   if (given.mask.defined()) {  // Here any value but 0 hides a key, in a floating mask too.
-    at::Tensor stored = given.mask;
-    if (given.masks_padding) stored = stored.unsqueeze(1).unsqueeze(1);
-    for (int64_t dim = 0; dim < stored.dim(); ++dim) {
-      if (stored.stride(dim) == 0) stored = stored.slice(dim, 0, 1);
-    }
-    kept = stored.logical_not();
+    kept = stored_part(given.masks_padding ? given.mask.unsqueeze(1).unsqueeze(1) : given.mask)
+               .logical_not();
   }
   // The input has the projections' shape and dtype.
   const at::Tensor like = given.by_head(given.input).transpose(1, 2);
