@@ -155,7 +155,7 @@ STAYING = {
     "at most 576": lambda *qkv: sdpa(*(x.repeat(1, 1, 1, 10) for x in qkv)),
     "takes D/Dv": lambda *qkv: sdpa(*(x[..., :16] for x in qkv)),
     "not all are wanted": lambda q, k, v: sdpa(q, k.detach(), v),
-    "dropout_p must be": lambda *qkv: sdpa(*(x[0].detach() for x in qkv), dropout_p=1.0).isnan(),
+    "dropout_p must be": lambda *qkv: sdpa(*qkv, dropout_p=1.0).isnan(),
     "second derivative with dropout": lambda *qkv: sdpa(*(x[0] for x in qkv), dropout_p=0.5),
     "is empty": lambda q, k, v: sdpa(q[:, :, :0], k, v),
     "fused kernel off": _on_math,

@@ -85,7 +85,7 @@ def test_a_call_that_stays_is_recorded_and_leaves_nothing_in_the_graph_otherwise
 @pytest.mark.parametrize("kind", ["heads", "unbacked"])
 def test_other_dynamic_sizes(device, kind):
     inputs = torch.randn(3, 2, 4, 136, 64, dtype=torch.bfloat16, device=device).unbind()
-    mask = inputs_of(device)[1][1:]
+    mask = inputs_of(device)[1][1, 0]
 
     def some(kept, *inputs):
         chosen = kept.nonzero()[:, 0] if kind == "unbacked" else slice(None)
