@@ -155,7 +155,8 @@ STAYING = {
     "at most 576": lambda *qkv: sdpa(*(x.repeat(1, 1, 1, 10) for x in qkv)),
     "takes D/Dv": lambda *qkv: sdpa(*(x[..., :16] for x in qkv)),
     "not all are wanted": lambda q, k, v: sdpa(q, k.detach(), v),
-    "dropout_p must be": lambda *qkv: sdpa(*qkv, dropout_p=1.0).isnan(),
+    "scale must be finite": lambda *qkv: sdpa(*(x[0] for x in qkv), scale=1e39).isnan(),
+    "mask with is_causal": lambda *qkv: sdpa(*qkv, padding(qkv[0].device), is_causal=True),
     "second derivative with dropout": lambda *qkv: sdpa(*(x[0] for x in qkv), dropout_p=0.5),
     "is empty": lambda q, k, v: sdpa(q[:, :, :0], k, v),
     "fused kernel off": _on_math,
@@ -353,6 +354,23 @@ def test_jagged_tensors_run_on_varlen_attention(device, kind):
     wide = [tensor.detach().float().requires_grad_() for tensor in inputs]
     stock, exact = (with_gradients(one_by_one(*x), x) for x in (inputs, wide))
     assert_as_accurate(found, stock, exact)
+
+
+@pytest.mark.parametrize("reason", ["gaps", "top-left", "key and value", "enable_gqa"])
+def test_jagged_tensors_that_varlen_attention_would_misread(device, reason):
+    tokens = torch.randn(200, 2, 64, dtype=torch.bfloat16, device=device)
+    rows, others = (torch.tensor([0, end, 200], device=device) for end in (140, 60))
+    plain, other = jagged(tokens, rows), jagged(tokens, others)
+    inputs = {
+        "gaps": [jagged(tokens, rows, lengths=rows.diff() - 1)] * 3,
+        "top-left": [plain, other, other],
+        "key and value": [plain, plain, other],
+        "enable_gqa": [jagged(tokens.repeat(1, 2, 1), rows), plain, plain],
+    }[reason]
+    # Whether PyTorch then serves or refuses them depends on its kernel.
+    with enable(), record() as passes, contextlib.suppress(RuntimeError):
+        sdpa(*inputs, is_causal=reason == "top-left")
+    assert_stock(passes, reason)
 
 
 def test_jagged_tensors_that_stay(device):
