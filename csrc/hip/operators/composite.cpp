@@ -153,8 +153,8 @@ SdpaCall::SdpaCall(const at::Tensor& query, const at::Tensor& key, const at::Ten
         at::full_symint({leading.empty() ? 1 : leading[0]}, key.sym_size(-2) - query.sym_size(-2),
                         query.options().dtype(at::kLong)));
   } else {
-    static const c10::IValue alignment(is_lower_right ? "bottom_right" : "top_left");
-    call.set("alignment", alignment);
+    static const c10::IValue top_left("top_left"), bottom_right("bottom_right");
+    call.set("alignment", is_lower_right ? bottom_right : top_left);
   }
   call.set("query", as_4d(query, leading));
   call.set("key", as_4d(with_heads(key, key_heads), key_leading));
