@@ -373,6 +373,18 @@ def test_jagged_tensors_that_varlen_attention_would_misread(device, reason):
     assert_stock(passes, reason)
 
 
+def test_jagged_tensors_with_dropout_take_one_route_with_gradients_or_without(device):
+    """A reentrant checkpoint runs both ways. With so few keys only forward has a tuned kernel."""
+    query, key, value = tensors(device, (200, 2, 64), (20, 2, 64))
+    rows, keys = (torch.tensor(ends, device=device) for ends in ([0, 140, 200], [0, 9, 20]))
+    tiers = []
+    for has_gradients in (False, True):
+        with torch.set_grad_enabled(has_gradients):
+            nested = list(map(jagged, (query, key, value), (rows, keys, keys)))
+            tiers.append(routed(lambda: sdpa(*nested, dropout_p=0.5))[1][0].tier)  # noqa: B023
+    assert tiers[0] == tiers[1]
+
+
 def test_jagged_tensors_that_stay(device):
     tokens = torch.randn(200, 2, 64, device=device)
     nested = [jagged(tokens, torch.tensor([0, 140, 200], device=device))] * 3

@@ -97,7 +97,16 @@ void make_concrete(Call& call) {
   }
 }
 
-std::optional<Refusal> why_stock_for_concrete(const Call& call, StockKernel stock, bool explains) {
+// A reentrant checkpoint first runs with no gradients, and must draw the same mask again with them.
+// So a call with dropout is always judged as training.
+void prepare_for_dropout(Call& call) {
+  call.set("dropout_seed", phantom({1}, call.input(0), at::kLong));
+  for (const Name name : {Name("query"), Name("key"), Name("value")})
+    call.set(name, call.tensor(name).detach().set_requires_grad(true));
+  if (const at::Tensor bias = call.tensor("bias"); bias.defined()) call.set("bias", bias.detach());
+}
+
+std::optional<Refusal> why_stock_for_concrete(const Call& call, StockKernel stock) {
   const Problem problem = call.op() == &kVarlen ? validate_packed_shapes(call) : validate(call);
   const bool has_residual = wants_residual(call);
   c10::SmallVector<Pass, 2> passes{{forced_backend(), has_residual}};
@@ -119,7 +128,8 @@ std::optional<Refusal> why_stock_for_concrete(const Call& call, StockKernel stoc
   const char* reason = why_stock_is_faster(problem, stock, tiers[0], backward);
   if (!reason) return std::nullopt;
   const size_t portable = std::ranges::find(tiers, Tier::Portable) - tiers.begin();
-  if (!explains || portable == tiers.size() || problem.query.element_size() > 2) return reason;
+  if (!is_recording() || portable == tiers.size() || problem.query.element_size() > 2)
+    return reason;
   return c10::str(reason, ": ", why_not_tuned(problem, passes[portable], kRemembering));
 }
 
@@ -213,14 +223,15 @@ std::optional<Refusal> why_stock(const Call& given, StockKernel stock) {
   torch::jit::Stack stack(given.arguments.begin(), given.arguments.end());
   Call call(given, stack);
   if (is_symbolic) make_concrete(call);
-  if (call.get<double>("dropout_p") > 0)
-    call.set("dropout_seed", phantom({1}, call.input(0), at::kLong));
   // Validation takes views, which no tracer or dispatch mode is to see.
   const c10::impl::ExcludeDispatchKeyGuard unseen(
       c10::python_ks |
       c10::DispatchKeySet{Key::Functionalize, Key::PreDispatch, Key::PythonDispatcher});
   try {
-    return why_stock_for_concrete(call, stock, is_recording());
+    const bool has_dropout = call.get<double>("dropout_p") > 0;
+    const c10::AutoGradMode gradients(has_dropout || c10::GradMode::is_enabled());
+    if (has_dropout) prepare_for_dropout(call);
+    return why_stock_for_concrete(call, stock);
   } catch (const c10::Error& refusal) {
     return refusal.msg();
   }

@@ -40,16 +40,13 @@ StockKernel stock_kernel(const Sdpa& call) {
   }
 }
 
-// A reentrant checkpoint first runs with no gradients, and must draw the same mask again with them.
-std::optional<Refusal> why_stock_with_dropout(Sdpa call) {
+// `why_stock` judges a call with dropout as training, and needs PyTorch's choice for that.
+StockKernel stock_kernel_in_training(Sdpa call) {
   const c10::AutoGradMode as_in_training(true);
   if (call.mask.defined()) call.mask = call.mask.detach();
   for (at::Tensor* input : {&call.query, &call.key, &call.value})
     *input = input->detach().set_requires_grad(true);
-  const StockKernel stock = stock_kernel(call);
-  if (stock == StockKernel::Math)
-    return "PyTorch's math kernel has a second derivative with dropout, and ours has none";
-  return why_stock(call.ours().call(), stock);
+  return stock_kernel(call);
 }
 
 Route find_route(const Sdpa& call) {
@@ -63,7 +60,10 @@ Route find_route(const Sdpa& call) {
   try {
     SdpaCall ours = call.ours();
     const StockKernel stock = stock_kernel(call);
-    auto reason = call.dropout_p > 0 ? why_stock_with_dropout(call) : why_stock(ours.call(), stock);
+    const StockKernel rival = call.dropout_p > 0 ? stock_kernel_in_training(call) : stock;
+    if (call.dropout_p > 0 && rival == StockKernel::Math)
+      return "PyTorch's math kernel has a second derivative with dropout, and ours has none";
+    const auto reason = why_stock(ours.call(), rival);
     return reason ? Route(*reason) : stock;
   } catch (const c10::Error& error) {  // If PyTorch refuses it too, its own error follows.
     return error.msg();
@@ -98,7 +98,7 @@ std::vector<int64_t> signature_of(const Sdpa& call) {
   return signature;
 }
 
-// Finding it each time costs a model that is bound by the host 4%. Only `record` needs full
+// Finding it on each call slows a model that is bound by the host. Only `record` needs full
 // reasons.
 Route route_of(const Sdpa& call) {
   if (const char* unfit = why_unfit({call.query, call.key, call.value, call.mask})) return unfit;
