@@ -13,6 +13,7 @@ from support.mock_hip import MockHip, skip_unless_buildable
 from support.native import build_mock_hip
 from support.sampling import left_out
 from support.tuning import NEVER, tuned_from
+from torch_sdpa_rocm._extension import native
 from torch_sdpa_rocm.kernels.chips import AMD_ARCHITECTURES
 from torch_sdpa_rocm.testing import emulate
 from torch_sdpa_rocm.testing._emulation import WAVE_ORDERS
@@ -104,6 +105,15 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def nothing_built(monkeypatch, tmp_path):
+    monkeypatch.setenv("SDPA_ROCM_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("SDPA_ROCM_BUNDLE_DIR", raising=False)
+    native.clear_plans()
+    yield
+    native.clear_plans()
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,6 @@ import pytest
 from support.checks import check_call, random_inputs
 from support.compiler_faults import ABORT_IF_PIPELINED, plant
 from support.processes import finish, run_python, start
-from torch_sdpa_rocm._extension import native
 from torch_sdpa_rocm.generator import compiler_process, installed_triton, store
 from torch_sdpa_rocm.generator.kernel import write_kernel
 from torch_sdpa_rocm.generator.spec import KernelSpec
@@ -28,14 +27,7 @@ from torch_sdpa_rocm.generator.spec import KernelSpec
 ORDERING = KernelSpec("bf16", 0, 0, kind="order_by_length")
 """
 
-
-@pytest.fixture(autouse=True)
-def _nothing_built(monkeypatch, tmp_path):
-    monkeypatch.setenv("SDPA_ROCM_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.delenv("SDPA_ROCM_BUNDLE_DIR", raising=False)
-    native.clear_plans()
-    yield
-    native.clear_plans()
+pytestmark = pytest.mark.usefixtures("nothing_built")
 
 
 def compiler_pid():

@@ -22,14 +22,7 @@ assert tokens.grad.eq(1).all()
 """
 STEP_KERNELS = ["fwd_bf16_d16", "bwd_dq_bf16_d16, bwd_dkdv_bf16_d16"]
 
-
-@pytest.fixture(autouse=True)
-def _nothing_built(monkeypatch, tmp_path):
-    monkeypatch.setenv("SDPA_ROCM_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.delenv("SDPA_ROCM_BUNDLE_DIR", raising=False)
-    native.clear_plans()
-    yield
-    native.clear_plans()
+pytestmark = pytest.mark.usefixtures("nothing_built")
 
 
 def test_a_passes_kernels_are_compiled_at_once_even_with_no_cache(monkeypatch, tmp_path, capsys):

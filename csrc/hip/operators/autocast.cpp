@@ -3,6 +3,7 @@
 #include <ATen/autocast_mode.h>
 
 #include "registration.h"
+#include "stored_part.h"
 
 namespace sdpa_rocm {
 namespace {
@@ -10,10 +11,7 @@ namespace {
 // Converts only the stored elements, so that a broadcast tensor is not expanded in memory.
 at::Tensor convert(const at::Tensor& tensor, at::ScalarType type) {
   if (tensor.scalar_type() == type) return tensor;
-  at::Tensor stored = tensor;
-  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
-    if (tensor.sym_stride(dim) == 0) stored = stored.slice(dim, 0, 1);
-  }
+  const at::Tensor stored = stored_part(tensor);
   return stored.is_same(tensor) ? tensor.to(type)
                                 : stored.to(type).expand_symint(tensor.sym_sizes());
 }

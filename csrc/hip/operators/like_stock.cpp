@@ -6,6 +6,7 @@
 
 #include "problem/tensor_checks.h"
 #include "routing.h"
+#include "stored_part.h"
 
 namespace sdpa_rocm {
 namespace {
@@ -113,13 +114,6 @@ at::Tensor run_eagerly(const Sdpa& call) {
 }
 
 }  // namespace
-
-at::Tensor stored_part(at::Tensor tensor) {
-  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
-    if (tensor.stride(dim) == 0) tensor = tensor.slice(dim, 0, 1);
-  }
-  return tensor;
-}
 
 at::Tensor run_like_stock(Sdpa call, StockKernel stock) {
   const std::array inputs{&call.query, &call.key, &call.value, &call.mask};

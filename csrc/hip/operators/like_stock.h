@@ -25,7 +25,4 @@ struct Sdpa {
 // `stock` is the kernel that PyTorch would have run.
 at::Tensor run_like_stock(Sdpa call, StockKernel stock);
 
-// Without the repeats of a broadcast.
-at::Tensor stored_part(at::Tensor tensor);
-
 }  // namespace sdpa_rocm

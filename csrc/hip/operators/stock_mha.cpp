@@ -10,6 +10,7 @@
 #include "overrides.h"
 #include "registration.h"
 #include "routing.h"
+#include "stored_part.h"
 
 namespace sdpa_rocm {
 namespace {
