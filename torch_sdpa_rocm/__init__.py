@@ -7,7 +7,13 @@ from . import flash_attn, integrations, reference, testing
 from ._backends import use_backend
 from ._explanations import explain, record
 from ._merging import apply_sinks, merge_attention
-from .ops import attention, paged_attention, scaled_dot_product_attention, varlen_attention
+from .ops import (
+    attention,
+    paged_attention,
+    scaled_dot_product_attention,
+    varlen_attention,
+    write_cache,
+)
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,4 +30,5 @@ __all__ = [
     "testing",
     "use_backend",
     "varlen_attention",
+    "write_cache",
 ]

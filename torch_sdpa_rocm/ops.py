@@ -10,6 +10,7 @@ from ._registration import fakes, flops, transforms  # noqa: F401  (they registe
 _attention = torch.ops.sdpa_rocm.attention.default
 _varlen_attention = torch.ops.sdpa_rocm.varlen_attention.default
 _paged_attention = torch.ops.sdpa_rocm.paged_attention.default
+_write_cache = torch.ops.sdpa_rocm.write_cache.default
 _scaled_dot_product_attention = torch.ops.sdpa_rocm.scaled_dot_product_attention.default
 _lower_right_attention = torch.ops._sdpa_rocm.lower_right_attention.default
 
@@ -180,23 +181,31 @@ def paged_attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    max_seqlen_q: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Causal `attention` over a paged cache, for inference. The alignment is bottom-right.
 
     Args:
-        query: `[B, Hq, Sq, D]`. Its live rows are the last tokens of each sequence.
+        query: `[B, Hq, Sq, D]`, or with `cu_seqlens_q` `[T, Hq, D]`. Its live rows are the last
+            tokens of each sequence.
         key_cache: `[pages, Hk, page_size, D]`, in the query's dtype, float8_e4m3fn or
-            float8_e4m3fnuz. The page size is a power of two.
-        value_cache: `[pages, Hk, page_size, Dv]`, in the same dtype.
+            float8_e4m3fnuz. A page size that is a multiple of 16 is fastest.
+        value_cache: `[pages, Hk, page_size, Dv]`, in the same dtype. For MLA, pass
+            `key_cache[..., :Dv]`.
         block_table: `[B, max_pages]` integers: each sequence's pages, in order. Entries and slots
             that no row can see, past its length or behind the window, may hold anything.
         key_lengths: `[B]` integers, which count the query's own tokens too.
         query_lengths: `[B]` integers. Rows from this index on are padding.
         key_scale: float32, one element or `[Hk]`. A stored key times this is the real one.
         value_scale: The same for the values.
+        cu_seqlens_q: `[B + 1]` rising integers, in place of `query_lengths`. Sequence b has the
+            queries from entry b up to entry b + 1. Tokens outside all sequences are padding.
+        max_seqlen_q: The most queries in one sequence, or more. It chooses the kernels.
 
     Returns:
-        The output `[B, Hq, Sq, Dv]` and the float32 logsumexp `[B, Hq, Sq]`.
+        The output `[B, Hq, Sq, Dv]` and the float32 logsumexp `[B, Hq, Sq]`, or for packed queries
+        `[T, Hq, Dv]` and `[Hq, T]`.
     """
     return _paged_attention(
         query,
@@ -212,7 +221,32 @@ def paged_attention(
         softcap,
         sinks,
         alibi_slopes,
+        cu_seqlens_q,
+        max_seqlen_q,
     )
+
+
+def write_cache(
+    key: Tensor,
+    value: Tensor | None,
+    key_cache: Tensor,
+    value_cache: Tensor | None,
+    slots: Tensor,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
+) -> None:
+    """Stores a step's keys and values in the caches of `paged_attention`.
+
+    Args:
+        key: `[T, Hk, D]`.
+        value: `[T, Hk, Dv]`. MLA has none, and no `value_cache`.
+        slots: `[T]` distinct integers. Token t goes to page `slots[t] // page_size`, at place
+            `slots[t] % page_size`. A negative slot skips it.
+        key_scale: float32, one element or `[Hk]`. The cache gets `key / key_scale`, rounded to
+            nearest and in fp8 saturated.
+        value_scale: The same for the values.
+    """
+    _write_cache(key, value, key_cache, value_cache, slots, key_scale, value_scale)
 
 
 def varlen_attention(

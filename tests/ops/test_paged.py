@@ -28,7 +28,7 @@ def paged_call(lengths=(40, 7), dtype=None, **sizes):
     )
 
 
-@pytest.mark.parametrize("page_size", [1, 8, 16, 64, 1024])
+@pytest.mark.parametrize("page_size", [1, 7, 8, 16, 48, 64, 1024])
 @pytest.mark.sampled
 def test_lengths_around_page_and_segment_edges(backend, page_size):
     lengths = [0, 1, 15, 16, 17, 63, 64, 65, 128, 129, 511, 513]
@@ -254,11 +254,11 @@ def test_refusals(name, change, complaint):
         paged_attention(**call | {name: change(call.get(name))})
 
 
-def test_a_page_size_that_is_no_power_of_two_is_refused():
+def test_pages_without_slots_are_refused():
     call = paged_call()
-    with pytest.raises(RuntimeError, match="must be a power of two, got 12"):
+    with pytest.raises(RuntimeError, match="the page size, .* must be at least 1"):
         paged_attention(
-            **call | {name: call[name][:, :, :12] for name in ("key_cache", "value_cache")}
+            **call | {name: call[name][:, :, :0] for name in ("key_cache", "value_cache")}
         )
 
 

@@ -17,6 +17,7 @@ FORWARD_OPERATORS = {
     *WITH_RESIDUAL.values(),
     PAGED,
     torch.ops.sdpa_rocm.attention.out,
+    torch.ops.sdpa_rocm.paged_attention.out,
 }
 
 

@@ -10,9 +10,10 @@ import torch
 from .._backends import use_backend
 from .._explanations import specs_of_every_choice
 from .._extension import native
-from ..generator.spec import BIAS_LAYOUTS, LARGEST_PAGED_HEAD_DIM, KernelSpec
+from ..generator.spec import BIAS_LAYOUTS, KernelSpec
 from ..kernels.aiter_families import ASM_KERNELS
 from ..kernels.chips import find_chip
+from ..kernels.registry import MLA_DIMS
 from ..testing._trial_calls import Size, trial_arguments
 
 # With these few, the calls below split their keys, and the ragged one ranks its sequences.
@@ -40,15 +41,20 @@ def _variants(options: argparse.Namespace) -> Iterator[KernelSpec]:
             else:
                 yield from (replace(spec, bias_layout=layout) for layout in BIAS_LAYOUTS)
         for cache, is_small in itertools.product(options.paged or [], {False, options.small_pages}):
-            if bias == "none" and max(dims) <= LARGEST_PAGED_HEAD_DIM:
+            if bias == "none":
                 paged = replace(plain, pages=cache.replace("query", dtype), small_pages=is_small)
-                yield from (replace(paged, alibi=alibi) for alibi in {False, options.alibi})
+                for alibi, packed in itertools.product({False, options.alibi}, (False, True)):
+                    yield replace(paged, alibi=alibi, packed=packed)
 
 
 def _for_variant(spec: KernelSpec, options: argparse.Namespace) -> Iterator[KernelSpec]:
     for size in (*PREFILL, *DECODING):
         operator, arguments = trial_arguments(spec, size, torch.empty)
         yield from specs_of_every_choice(operator, **arguments)
+    if spec.pages != "none":
+        written = KernelSpec(spec.dtype, spec.head_dim, spec.value_dim, pages=spec.pages)
+        is_latent = (spec.head_dim, spec.value_dim) == MLA_DIMS
+        yield replace(written, kind="write_cache", value_dim=0 if is_latent else spec.value_dim)
     gradients = WANTED * (options.backward and spec.pages == "none")
     for size, wanted, has_sinks in itertools.product(PREFILL, gradients, {False, options.sinks}):
         operator, arguments = trial_arguments(spec, size, torch.empty)

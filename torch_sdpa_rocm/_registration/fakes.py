@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .schemas import BACKWARD_OF, DIFFERENTIABLE, PAGED, WITH_RESIDUAL, by_name
+from .schemas import BACKWARD_OF, DIFFERENTIABLE, PAGED, WITH_RESIDUAL, WRITERS, by_name
 
 _MAY_BE_ON_CPU = {
     "key_lengths",
@@ -16,6 +16,7 @@ _MAY_BE_ON_CPU = {
     "cu_seqlens_q",
     "cu_seqlens_k",
     "block_table",
+    "slots",
 }
 
 
@@ -28,15 +29,19 @@ def _checked(operator: Any, arguments: tuple[Any, ...], **keywords: Any) -> dict
     for parameter in operator._schema.arguments:
         if named[parameter.name] is None and isinstance(parameter.type, torch.TensorType):
             raise RuntimeError(f"sdpa_rocm: {parameter.name} must be a tensor, got None")
-    device, rank = named["query"].device, 3 if "cu_seqlens_q" in named else 4
+    first = "query" if "query" in named else "key"
+    device = named[first].device
+    is_packed = named.get("cu_seqlens_q") is not None or "slots" in named
+    ranks = dict.fromkeys(("query", "key", "value"), 3 if is_packed else 4)
+    ranks |= {"key_cache": 4, "value_cache": 4}
     for name, tensor in named.items():
         if not isinstance(tensor, Tensor):
             continue
         if tensor.device != device and not (name in _MAY_BE_ON_CPU and tensor.device.type == "cpu"):
             raise RuntimeError(
-                f"sdpa_rocm: {name} must be on the query's device, {device}, got {tensor.device}"
+                f"sdpa_rocm: {name} must be on the {first}'s device, {device}, got {tensor.device}"
             )
-        if name in ("query", "key", "value", "key_cache", "value_cache") and tensor.dim() != rank:
+        if (rank := ranks.get(name)) and tensor.dim() != rank:
             raise RuntimeError(
                 f"sdpa_rocm: {name} must have {rank} dimensions, got shape {list(tensor.shape)}"
             )
@@ -80,13 +85,14 @@ def _fake_backward(operator: Any, *arguments: Any) -> tuple[Tensor, ...]:
     return tuple(map(gradient, DIFFERENTIABLE, named["wanted"]))
 
 
+def _fake_writer(operator: Any, *arguments: Any, **buffers: Tensor) -> None:
+    _checked(operator, arguments, **buffers)
+
+
 for _forward, _backward in BACKWARD_OF.items():
     torch.library.register_fake(_forward, partial(_fake_forward, _forward))
     torch.library.register_fake(WITH_RESIDUAL[_forward], partial(_fake_with_residual, _forward))
     torch.library.register_fake(_backward, partial(_fake_backward, _backward))
 torch.library.register_fake(PAGED, partial(_fake_forward, PAGED))
-
-
-@torch.library.register_fake("sdpa_rocm::attention.out")
-def _fake_attention_out(*arguments: Any, **buffers: Tensor) -> None:
-    _checked(torch.ops.sdpa_rocm.attention.out, arguments, **buffers)
+for _writer in WRITERS:
+    torch.library.register_fake(_writer, partial(_fake_writer, _writer))

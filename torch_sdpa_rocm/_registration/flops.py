@@ -3,6 +3,7 @@
 As for PyTorch's own attention, they go by shapes alone: masked and padded scores count too.
 """
 
+import math
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ def _flops(operator: Any, *arguments: Any, out_shape: Any = None, **keywords: An
     named = by_name(operator, arguments, **keywords)
     if operator is PAGED:
         query, value = named["query"], named["value_cache"]
-        scores = query[0] * query[1] * query[2] * named["block_table"][1] * value[2]
+        scores = math.prod(query[:-1]) * named["block_table"][1] * value[2]
         return int(2 * scores * (query[-1] + value[-1]))
     query, key, value = named["query"], named["key"], named["value"]
     if "cu_seqlens_q" in named:

@@ -20,6 +20,12 @@ WITH_RESIDUAL = {
     ),
 }
 PAGED = torch.ops.sdpa_rocm.paged_attention.default
+# These write to their arguments, and return nothing.
+WRITERS = (
+    torch.ops.sdpa_rocm.attention.out,
+    torch.ops.sdpa_rocm.paged_attention.out,
+    torch.ops.sdpa_rocm.write_cache.default,
+)
 # In the order of `wanted` and of the gradients.
 DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks")
 

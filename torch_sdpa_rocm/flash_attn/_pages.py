@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..generator.spec import LARGEST_PAGED_HEAD_DIM
 from ..ops import attention, paged_attention
 from . import _deterministic
 from ._sequences import lengths_of, packed_results, padded
@@ -17,7 +16,6 @@ def _can_read_in_place(query: Tensor, key: Tensor, value: Tensor, options: dict[
         # A single row is its sequence's last, so it has no keys to its right.
         (options["is_causal"] or query.shape[2] == 1)
         and not (torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value)))
-        and max(key.shape[3], value.shape[3]) <= LARGEST_PAGED_HEAD_DIM
         and any(page_size == 2**power for power in range(32))
     )
 

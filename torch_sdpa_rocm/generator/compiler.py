@@ -48,8 +48,12 @@ def _key_alignment(spec: KernelSpec, tiles: Tiles) -> int:
     return PAGE_RUN if spec.pages != "none" and not spec.small_pages else 1
 
 
+def _is_wide(spec: KernelSpec) -> bool:
+    return max(spec.head_dim, spec.value_dim) > 256
+
+
 def _pairs_values(spec: KernelSpec, chip: Chip) -> bool:
-    if chip.transposes_bytes:
+    if chip.transposes_bytes or _is_wide(spec):
         return False
     is_wide = spec.value_dim % VECTOR_BYTES == 0 and spec.value_dim > 32
     return spec.pages in FP8_DTYPES and spec.dtype != "fp32" and is_wide
@@ -58,6 +62,8 @@ def _pairs_values(spec: KernelSpec, chip: Chip) -> bool:
 def _has_residual(spec: KernelSpec, chip: Chip) -> bool:
     """It costs registers, so a portable forward keeps one only where no tuned one would run."""
     dims, kind = (spec.head_dim, spec.value_dim), KINDS[spec.kind]
+    if spec.pages != "none" or spec.rows:
+        return False
     if kind.tuned or kind.is_backward:
         return (spec.is_plain or spec.is_tuned) and dims in residual_dims(chip.architecture)
     has_tuned = any(
@@ -96,7 +102,9 @@ def constants(spec: KernelSpec, chip: Chip, tiles: Tiles) -> Constants:
         paged=spec.pages != "none",
         fp8=spec.pages if spec.pages in FP8_DTYPES else "none",
         paired_values=_pairs_values(spec, chip),
-        queries_in_fp16=spec.pages in FP8_DTYPES and spec.dtype == "bf16" and not chip.is_amd,
+        queries_in_fp16=spec.pages in FP8_DTYPES
+        and spec.dtype == "bf16"
+        and not (chip.is_amd or _is_wide(spec)),
         key_alignment=_key_alignment(spec, tiles),
         tile_rows=tiles.rows,
         tile_keys=tiles.keys,

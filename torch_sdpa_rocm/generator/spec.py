@@ -9,7 +9,7 @@ FP8_DTYPES = ("e4m3fn", "e4m3fnuz")
 PAGE_RUN = 16
 DTYPES = ("bf16", "fp16", "fp32")
 BIAS_LAYOUTS = ("keys", "aligned", "strided")
-LARGEST_HEAD_DIM, LARGEST_PAGED_HEAD_DIM = 576, 256
+LARGEST_HEAD_DIM = 576
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,11 @@ class KernelSpec:
     kind
         The name of a record in `kernels/registry.py`.
     packed
-        The sequences lie end to end, as in `varlen_attention`.
+        The sequences lie end to end, as in `varlen_attention`; with pages, only their queries.
     pages
         The dtype of the caches of `paged_attention`.
     small_pages
-        They hold fewer than `PAGE_RUN` keys.
+        Their size is no multiple of `PAGE_RUN`.
     extras
         For a kernel that writes deltas: the call has a bias, dropout or sinks.
     rows

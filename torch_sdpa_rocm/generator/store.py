@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..kernels.chips import find_chip
-from ..kernels.registry import KINDS
+from ..kernels.registry import KINDS, MLA_DIMS
 from .compiler_process import CompilerFailed, Request, compile_in_child, compile_side_by_side
 from .installed_triton import (
     compiler_identity,
@@ -163,9 +163,13 @@ def _precompile_command(architecture: str, spec: KernelSpec) -> str:
         "dropout": spec.dropout,
         "alibi": spec.alibi,
         "sinks": spec.extras,
-        "varlen": spec.packed,
+        "varlen": spec.packed and spec.pages == "none",
         "small-pages": spec.small_pages,
     }
+    if spec.kind == "write_cache" and spec.value_dim == 0:
+        spec = replace(spec, value_dim=MLA_DIMS[1])
+    if spec.kind == "decode_combine" and spec.packed:
+        command += " --paged query"
     if spec.pages != "none":
         command += f" --paged {spec.pages.replace(spec.dtype, 'query')}"
     command += "".join(f" --{flag}" for flag, is_needed in extras.items() if is_needed)

@@ -47,6 +47,15 @@ class Cache(NamedTuple):
     row_stride: Int64
 
 
+class Pool(NamedTuple):
+    """The pages of the caches. `common/pages.py` divides by their size with the last two."""
+
+    pages: Int32
+    page_size: Int32
+    reciprocal: Int32  # unsigned
+    shift: Int32
+
+
 class BlockTable(NamedTuple):
     """`[B, max_pages]` int32 or int64, addressed in 32-bit words."""
 
@@ -54,8 +63,7 @@ class BlockTable(NamedTuple):
     batch_stride: Int64
     stride: Int32
     words: Int32
-    pages: Int32  # of the caches
-    shift: Int32  # log2 of the page size
+    pool: Pool
 
 
 class HeadScale(NamedTuple):
@@ -65,13 +73,13 @@ class HeadScale(NamedTuple):
 
 
 class Partials(NamedTuple):
-    """The softmax's state for each row and split: `[B, H, Sq, splits, tile width + 4]`.
+    """The softmax's state for each sequence that is split: `[H, rows, splits, tile width + 4]`.
 
     The weighted values come first, then the maximum and the sum.
     """
 
     data: Floats
-    splits: Int32
+    splits: Int32  # of every sequence, unless the queries are packed
 
 
 class Bias(NamedTuple):
@@ -117,6 +125,29 @@ class PerBatch(NamedTuple):
     data: Words
     stride: Int32
     words: Int32  # per value: 1 or 2, and 0 if the tensor is absent
+
+
+class Slots(NamedTuple):
+    """Where `write_cache` stores each token."""
+
+    numbers: PerBatch
+    tokens: Int32
+    heads: Int32
+    pool: Pool
+
+
+class Step(NamedTuple):
+    """What `decode/plan.py` divides a call with packed queries over pages by."""
+
+    offsets: PerBatch  # as the caller gave them
+    most_decoded: Int32  # rows of a run; a longer one is a chunk
+    chunk_rows: Int32  # of a tile of each kernel
+    decode_rows: Int32
+    decode_tiles: Int32  # of one key head, at most
+    # How many splits of one key head fill the chip, and how many keep it balanced beyond that
+    filling: Int32
+    balancing: Int32
+    shortest: Int32  # keys of a split
 
 
 class Seqlens(NamedTuple):
@@ -277,6 +308,8 @@ class Arguments(NamedTuple):
     grad_bias: BiasGradient
     grad_sinks: Floats
     partials: Partials
+    step: Step
+    slots: Slots
     lse_delta: Floats  # `[B, Hq, 3, Sq]`, between the portable backward kernels
     # Around a one-pass backward kernel
     shifts: RowValues  # the logsumexp as that kernel takes it

@@ -7,6 +7,10 @@ from typing import Any
 from .aiter_families import ASM_KERNELS
 
 FEATURES = ("bias", "softcap", "dropout", "sinks", "alibi")
+# Beside "pages" themselves: a size that is no multiple of 16; fp8; `key_scale` or `value_scale`;
+# and slots that overlap, or lie further apart than `LARGEST_ROW_STRIDE`.
+PAGE_FEATURES = ("pages", "small pages", "fp8", "scales", "far slots")
+MLA_DIMS = (576, 512)  # D and Dv
 SCORINGS = ("folded", "scaled", "softcap")
 
 
@@ -25,6 +29,17 @@ class Tiles:
 
 
 @dataclass(frozen=True)
+class Splitting:
+    """A size of a decode kernel's tile, and how finely the keys are divided for it."""
+
+    chips: tuple[str, ...]  # what their names begin with
+    rows: int
+    residents: int  # workgroups that fill a compute unit
+    balancing: int  # and as many as even out sequences of unknown lengths
+    shortest: int = 128  # keys of a split that fills the chip; one that balances has four times
+
+
+@dataclass(frozen=True)
 class Tuned:
     """What a Gluon kernel serves, beside any lengths, band and packing, in place of the portable.
 
@@ -36,7 +51,7 @@ class Tuned:
     tritons: tuple[tuple[int, int], tuple[int, int]]  # the first and last that it builds on
     head_dims: tuple[tuple[int, int], ...]  # D and Dv
     dtypes: tuple[str, ...] = ("bf16", "fp16")
-    features: tuple[str, ...] = ()  # of `FEATURES`
+    features: tuple[str, ...] = ()  # of `FEATURES` and `PAGE_FEATURES`
     scorings: tuple[str, ...] = ("folded",)  # as in `KernelSpec`
     before: tuple[str, ...] = ()  # the kinds that run around it
     after: tuple[str, ...] = ()
@@ -48,6 +63,7 @@ class Tuned:
     # Up to this D, the portable forward is faster with a floating bias for each head and row.
     slow_bias_dim: int = 0
     adds_dq: bool = False  # to an fp32 buffer, in no fixed order
+    is_latent: bool = False  # It reads only keys, whose first columns are the values.
 
 
 @dataclass(frozen=True)
@@ -65,6 +81,8 @@ class Kind:
     # its "scores" (scale, soft cap, dropout, ALiBi), its "bias", and whether it has any "extras".
     depends_on: tuple[str, ...] = ("rows", "scores", "bias")
     bundled_by: str = ""  # the options of `precompile` that it needs, and its spec does not show
+    # Of a decode kernel, by rising rows. The first that holds a key head's rows is used, or the last.
+    splittings: tuple[Splitting, ...] = ()
 
     @property
     def is_backward(self) -> bool:
@@ -84,6 +102,12 @@ def _preprocess_tiles(head_dim: int) -> Tiles:
 def _glue_tiles(head_dim: int) -> Tiles:
     """The fewer the waves, the more workgroups wait for memory at once."""
     return replace(_MOVING, warps=1 if head_dim <= 64 else 2 if head_dim <= 128 else 4)
+
+
+def _combine_tiles(value_dim: int) -> Tiles:
+    """Columns, and splits. MLA has many rows, and so few splits."""
+    columns = 32 if value_dim <= 256 else 128
+    return replace(_MOVING, rows=columns, keys=2048 // columns, warps=1)
 
 
 _DQ, _DKDV = "portable.bwd_dq:bwd_dq", "portable.bwd_dkdv:bwd_dkdv"
@@ -138,9 +162,14 @@ _RECORDS = [
          is_over_keys=True),
 
     Kind("decode", "decode.split_kv:decode", "splits", "decode",
-         amd_options={"matrix_instr_nonkdim": 16}),  # so that a wave can own 16 rows
-    Kind("decode_combine", "decode.split_kv:decode_combine", "output_columns",
-         replace(_MOVING, rows=32, keys=64, warps=1)),  # columns, and splits
+         amd_options={"matrix_instr_nonkdim": 16},  # so that a wave can own 16 rows
+         splittings=tuple(Splitting((chips,), rows, residents, 16)
+                          for chips, residents in (("gfx", 8), ("sm", 2)) for rows in (16, 64))),
+    Kind("decode_combine", "decode.combine:decode_combine", "output_columns", _combine_tiles),
+    Kind("plan_step", "decode.plan:plan_step", "single", replace(_MOVING, rows=128, warps=1),
+         depends_on=(), bundled_by="--paged query"),
+    Kind("write_cache", "decode.write_cache:write_cache", "tiles",
+         replace(_MOVING, rows=8, warps=2), depends_on=_ROWS),
 
     Kind("fwd_narrow", _FWD, "tiles", "fwd_narrow", _RESTORES_TANH, llvm_pass="pingpong_hints",
          tuned=replace(_ON_AMD, fewest_rows=65, most_visible=512)),

@@ -14,7 +14,7 @@ from .._extension import native
 from ..generator.kernel import Kernel
 from ..generator.spec import PAGE_RUN, KernelSpec
 from ..generator.store import kernel_for_dispatcher
-from ..kernels.registry import KINDS
+from ..kernels.registry import KINDS, MLA_DIMS
 
 TORCH_DTYPES = {
     "bf16": torch.bfloat16,
@@ -101,7 +101,7 @@ def trial_arguments(
         options["alibi_slopes"] = torch.full([heads], 0.01)
         if spec.pages == "none" and not spec.packed:
             options["alignment"] = "top_left"
-    if spec.packed:
+    if spec.packed and spec.pages == "none":
         for side, length in (("q", queries), ("k", keys)):
             options[f"cu_seqlens_{side}"] = torch.tensor([0, length])
             options[f"max_seqlen_{side}"] = length
@@ -113,6 +113,11 @@ def trial_arguments(
     for name in ("key", "value"):
         pages = tensors.pop(name)[0].unflatten(1, (-1, page_size)).transpose(0, 1)
         tensors[f"{name}_cache"] = pages.to(TORCH_DTYPES[spec.pages])
+    if (spec.head_dim, spec.value_dim) == MLA_DIMS:
+        tensors["value_cache"] = tensors["key_cache"][..., : spec.value_dim]
+    if spec.packed:
+        tensors["query"] = tensors["query"][0].transpose(0, 1)
+        options |= {"cu_seqlens_q": torch.tensor([0, queries]), "max_seqlen_q": queries}
     options["block_table"] = torch.arange(keys // page_size)[None]
     return "paged_attention", tensors | options | {"key_lengths": torch.tensor([keys])}
 

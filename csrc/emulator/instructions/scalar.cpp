@@ -181,6 +181,7 @@ void add_floats(Table& table) {
   table.add("s_sub_f32", scalar([](float a, float b) { return a - b; }));
   table.add("s_mul_f32", scalar([](float a, float b) { return a * b; }));
   table.add("s_max_num_f32", scalar([](float a, float b) { return larger(a, b); }));
+  table.add("s_min_num_f32", scalar([](float a, float b) { return -larger(-a, -b); }));
   table.add("s_fmaak_f32", scalar([](float a, float b, float k) { return std::fma(a, b, k); }));
   table.add("s_fmac_f32",
             scalar([](float a, float b, Old<float> old) { return std::fma(a, b, old.value); }));

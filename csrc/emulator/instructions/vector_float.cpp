@@ -111,6 +111,7 @@ void add_arithmetic(Table& table) {
   table.add("v_fmac_f32",
             lanewise([](float a, float b, Old<float> c) { return std::fma(a, b, c.value); }));
   table.add("v_max_f32 v_max_num_f32", lanewise([](float a, float b) { return larger(a, b); }));
+  table.add("v_min_f32 v_min_num_f32", lanewise([](float a, float b) { return -larger(-a, -b); }));
   table.add("v_max_f16", lanewise([](Half a, Half b) { return Half(larger(a, b)); }));
   table.add("v_max3_f16",
             lanewise([](Half a, Half b, Half c) { return Half(larger(larger(a, b), c)); }));

@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "kernel_launch.h"
-#include "runtime/devices.h"
 #include "select/bias_cells.h"
 
 namespace sdpa_rocm {
@@ -25,6 +24,10 @@ int64_t heads_of(const Problem& problem, const Plan& plan) {
 // As kernels/common/schedule.py counts them.
 int64_t tiles_per_head(const Problem& problem, const Plan& plan) {
   const Seqlens& side = plan.kind().is_over_keys ? problem.keys : problem.queries;
+  if (problem.is_step()) {  // At most. Only runs too long to be decoded have any.
+    return side.size / plan.shape.tile_rows +
+           std::min(problem.runs(), side.size / (kMostDecodedQueries + 1) + 1);
+  }
   return side.is_packed() ? side.size / plan.shape.tile_rows + problem.runs()
                           : tiles_in(side.size, plan);
 }
@@ -89,7 +92,7 @@ void KernelLaunch::run(std::span<const std::shared_ptr<const Plan>> plans) {
 }
 
 void KernelLaunch::run(const Plan& plan) {
-  const int64_t heads = heads_of(problem_, plan), rows = problem_.heads * problem_.queries.size;
+  const int64_t heads = heads_of(problem_, plan);
   switch (plan.kind().grid) {
     case GridRule::Tiles:
       return run_on_heads(plan, heads, tiles_per_head(problem_, plan),
@@ -107,10 +110,9 @@ void KernelLaunch::run(const Plan& plan) {
     case GridRule::Heads:
       return launch(plan, heads);
     case GridRule::Splits:
-      return run_on_heads(plan, problem_.key_heads,
-                          tiles_in(rows / problem_.key_heads, plan) * arguments.partials.splits, 1);
+      return decode(plan);
     case GridRule::OutputColumns:
-      return launch(plan, tiles_in(problem_.batch * rows * plan.spec.tile_width(), plan));
+      return combine(plan);
     case GridRule::Ranks:
       return launch(plan, arguments.batch.grid.order ? problem_.batch : 1);
     case GridRule::RowEnds:
@@ -120,6 +122,26 @@ void KernelLaunch::run(const Plan& plan) {
     case GridRule::Single:
       return launch(plan, 1);
   }
+}
+
+void KernelLaunch::decode(const Plan& plan) {
+  const kernel::Step& step = arguments.step;
+  const int64_t rows = problem_.heads / problem_.key_heads * problem_.queries.size;
+  const int64_t workgroups =
+      problem_.is_step() ? int64_t{step.decode_tiles} + std::max(step.filling, step.balancing)
+                         : tiles_in(rows, plan) * arguments.partials.splits;
+  run_on_heads(plan, problem_.key_heads, workgroups, 1);
+}
+
+void KernelLaunch::combine(const Plan& plan) {
+  int64_t rows = problem_.batch * problem_.queries.size;
+  if (problem_.is_step()) {
+    // Each sequence's rows are taken in turns, by as many workgroups as it is likely to have rows.
+    const int64_t sequences = problem_.sequences();
+    const bool has_chunks = arguments.step.most_decoded == kMostDecodedQueries;
+    rows = sequences * (has_chunks ? 1 : (rows + sequences - 1) / sequences);
+  }
+  launch(plan, tiles_in(rows * problem_.heads * plan.spec.tile_width(), plan));
 }
 
 void KernelLaunch::run_on_heads(const Plan& plan, int64_t heads, int64_t workgroups,
@@ -180,29 +202,6 @@ void KernelLaunch::set_pairs(int64_t first, int64_t pairs, int64_t heads, int64_
   kernel::Grid& grid = arguments.batch.grid;
   grid = {first / heads, i32(first % heads),      i32(pairs),
           i32(per_xcd),  i32(problem_.gpu->xcds), grid.order};
-}
-
-void KernelLaunch::reserve_scratch(const Plan& plan, int64_t workgroups) {
-  if (workgroups * plan.shape.scratch_bytes <= scratch_bytes_) return;
-  scratch_bytes_ = workgroups * plan.shape.scratch_bytes;
-  arguments.global_scratch = workspace("the workspace", {scratch_bytes_}, at::kByte);
-}
-
-void KernelLaunch::launch(const Plan& plan, int64_t workgroups) {
-  reserve_scratch(plan, workgroups);
-  c10::SmallVector<void*, 128> pointers;
-  for (const size_t offset : plan.argument_offsets) {
-    pointers.push_back(reinterpret_cast<char*>(&arguments) + offset);
-  }
-  const GridRule rule = plan.kind().grid;
-  problem_.gpu->launch({.function = plan.function,
-                        .grid = {static_cast<uint32_t>(workgroups), 1, 1},
-                        .threads = plan.shape.threads,
-                        .shared_bytes = plan.shape.shared_bytes,
-                        .stream = current_stream(problem_.query.device()),
-                        .arguments = pointers.data(),
-                        .tensors = tensors_,
-                        .starts_early = rule == GridRule::Queue || rule == GridRule::AfterQueue});
 }
 
 }  // namespace sdpa_rocm

@@ -3,68 +3,10 @@
 #include <ATen/ops/empty.h>
 
 #include <bit>
-#include <limits>
-#include <numeric>
-
-#include "problem/per_batch.h"
 
 namespace sdpa_rocm {
-namespace {
-
-// Keeps offsets within a tile below 2 GiB. kernels/common/tiles.py promises the compiler the same
-// number.
-constexpr int64_t kLargestRowStride = 1 << 21;
-
-// A kernel is compiled for the alignment that dense rows of its width have.
-bool is_aligned(const at::Tensor& tensor) {
-  return has_aligned_rows(tensor, std::gcd(kVectorBytes, tensor.size(3) * tensor.element_size()));
-}
-
-bool is_addressable(const at::Tensor& tensor) {
-  return is_aligned(tensor) && row_stride(tensor) >= tensor.size(3) &&
-         row_stride(tensor) <= kLargestRowStride;
-}
-
-// From one batch element's value to the next, or along a row of a block table.
-int64_t step_of(const at::Tensor& tensor) { return used_stride(tensor, tensor.dim() == 2 ? 1 : 0); }
-
-at::Tensor readable_per_batch(const at::Tensor& tensor, c10::Device device) {
-  if (!tensor.defined()) return tensor;
-  const bool in_place = tensor.device() == device &&
-                        (tensor.scalar_type() == at::kInt || tensor.scalar_type() == at::kLong) &&
-                        step_of(tensor) * (tensor.dim() == 2 ? tensor.size(1) : 1) <=
-                            std::numeric_limits<int32_t>::max() / 2;
-  return in_place ? tensor : as_int64(tensor, device).contiguous();
-}
-
-}  // namespace
-
-at::Tensor writable(const at::Tensor& tensor) {
-  return !tensor.defined() || is_addressable(tensor) ? tensor
-                                                     : at::empty(tensor.sizes(), tensor.options());
-}
-
-LaunchTensor launch_tensor(const char* name, const at::Tensor& tensor, bool is_written) {
-  if (!tensor.defined()) return {name};
-  // A buffer that shares its storage lazily (copy-on-write) gets its own here.
-  const void* data = is_written ? tensor.mutable_data_ptr() : tensor.const_data_ptr();
-  return {name,
-          data,
-          tensor.element_size(),
-          tensor.dim(),
-          tensor.sizes().data(),
-          tensor.strides().data(),
-          is_written};
-}
-
-Problem with_readable_lengths(Problem problem) {
-  for (at::Tensor* tensor : problem.per_batch_tensors()) {
-    *tensor = readable_per_batch(*tensor, problem.query.device());
-  }
-  return problem;
-}
-
-KernelLaunch::KernelLaunch(const Problem& problem) : problem_(problem) {
+KernelLaunch::KernelLaunch(const Problem& problem)
+    : LaunchArguments(*problem.gpu, problem.query.device()), problem_(problem) {
   const Seqlens &keys = problem.keys, &queries = problem.queries;
   const auto& [left, right, bottom_right] = problem.band;
   arguments.batch = {
@@ -106,34 +48,51 @@ void KernelLaunch::add_inputs() {
   arguments.value = problem_.value_dim > 0 ? readable_rows("value", problem_.value) : arguments.key;
 }
 
-void KernelLaunch::add_caches(const Plan& plan, int64_t splits) {
+void KernelLaunch::add_caches() {
   arguments.query = readable_rows("query", problem_.query);
-  arguments.key_cache = readable_cache("key", problem_.key);
+  arguments.key_cache = cache("key", aligned_cache(problem_.key));
   arguments.value_cache =
-      problem_.value_dim > 0 ? readable_cache("value", problem_.value) : arguments.key_cache;
-  if (problem_.keys.paging) add_paging(*problem_.keys.paging);
-  arguments.partials.splits = i32(splits);
-  if (splits == 1) return;
-  const int64_t rows = problem_.batch * problem_.heads * problem_.queries.size;
-  arguments.partials.data =
-      workspace("the partial results", {rows, splits, plan.spec.tile_width() + 4}, at::kFloat);
+      problem_.value_dim > 0 ? cache("value", aligned_cache(problem_.value)) : arguments.key_cache;
+  if (!problem_.keys.paging) return;
+  const auto& [block_table, key_scale, value_scale] = *problem_.keys.paging;
+  const auto [data, stride, words] = per_batch("block_table", block_table);
+  arguments.block_table = {data, owned_.back().stride(0) * words, stride, words,
+                           pool_of(problem_.key)};
+  arguments.key_scale = head_scale("key_scale", key_scale);
+  arguments.value_scale = head_scale("value_scale", value_scale);
+  // A kernel for chunks takes the pages as batch elements.
+  const auto as_rows = [](const kernel::Cache& pages, const at::Tensor& given) {
+    const int64_t stride = given.size(2) > 1 ? pages.row_stride : given.size(3);
+    return kernel::Rows{pages.data, pages.page_stride, pages.head_stride, i32(stride)};
+  };
+  arguments.key = as_rows(arguments.key_cache, problem_.key);
+  arguments.value = as_rows(arguments.value_cache, problem_.value);
 }
 
-void KernelLaunch::add_paging(const Paging& paging) {
-  const auto [data, stride, words] = per_batch("block_table", paging.block_table);
-  const at::Tensor& table = owned_.back();
-  arguments.block_table = {data,
-                           table.stride(0) * words,
-                           stride,
-                           words,
-                           i32(problem_.key.size(0)),
-                           std::countr_zero(static_cast<uint64_t>(problem_.key.size(2)))};
-  const auto head_scale = [&](const char* name, const at::Tensor& scale) {
-    if (!scale.defined()) return kernel::HeadScale{};
-    return kernel::HeadScale{pointer(name, scale), scale.numel() > 1 ? scale.stride(0) : 0, true};
-  };
-  arguments.key_scale = head_scale("key_scale", paging.key_scale);
-  arguments.value_scale = head_scale("value_scale", paging.value_scale);
+void KernelLaunch::add_splits(const Plan& decode, int64_t splits) {
+  arguments.partials.splits = i32(splits);
+  if (splits > 1)
+    add_partials(decode, problem_.batch * problem_.heads * problem_.queries.size * splits);
+}
+
+void KernelLaunch::add_step(const Plan& decode, const Plan* chunks, const StepLimits& limits) {
+  constexpr int64_t kLists = 5;  // as in kernels/common/step.py
+  arguments.batch.queries.offsets = workspace("the step", {kLists, problem_.runs() + 1}, at::kInt);
+  arguments.step = {per_batch("cu_seqlens_q", problem_.queries.raw_offsets),
+                    i32(limits.most_decoded),
+                    chunks ? i32(chunks->shape.tile_rows) : 1,
+                    i32(decode.shape.tile_rows),
+                    i32(limits.decode_tiles),
+                    i32(limits.filling),
+                    i32(limits.balancing),
+                    i32(limits.shortest)};
+  if (limits.most_splits() > 0)
+    add_partials(decode, limits.most_splits() * problem_.key_heads * decode.shape.tile_rows);
+}
+
+void KernelLaunch::add_partials(const Plan& decode, int64_t records) {
+  arguments.partials.data =
+      workspace("the partial results", {records, decode.spec.tile_width() + 4}, at::kFloat);
 }
 
 void KernelLaunch::add_results(const Results& results) {
@@ -193,47 +152,6 @@ Gradients KernelLaunch::add_gradients(const Gradients& gradients) {
     arguments.grad_sinks = pointer("grad_sinks", written.sinks, true);
   }
   return written;
-}
-
-kernel::Rows KernelLaunch::readable_rows(const char* name, const at::Tensor& tensor) {
-  return rows(
-      name, is_addressable(tensor) ? tensor : owned_.emplace_back(writable(tensor).copy_(tensor)));
-}
-
-kernel::Cache KernelLaunch::readable_cache(const char* name, const at::Tensor& given) {
-  const at::Tensor& tensor =
-      is_aligned(given) ? given : owned_.emplace_back(given.clone(at::MemoryFormat::Contiguous));
-  return {pointer(name, tensor), used_stride(tensor, 0), used_stride(tensor, 1),
-          used_stride(tensor, 2)};
-}
-
-kernel::RowValues KernelLaunch::row_values(const char* name, const at::Tensor& tensor,
-                                           bool is_written) {
-  return {pointer(name, tensor, is_written), tensor.stride(0), tensor.stride(1)};
-}
-
-const void* KernelLaunch::pointer(const char* name, const at::Tensor& tensor, bool is_written) {
-  if (!tensor.defined()) return nullptr;
-  return tensors_.emplace_back(launch_tensor(name, tensor, is_written)).data;
-}
-
-const void* KernelLaunch::workspace(const char* name, at::IntArrayRef sizes, at::ScalarType type) {
-  return pointer(name, owned_.emplace_back(at::empty(sizes, problem_.query.options().dtype(type))),
-                 true);
-}
-
-kernel::Rows KernelLaunch::rows(const char* name, const at::Tensor& tensor, bool is_written) {
-  if (!tensor.defined()) return {};
-  return {pointer(name, tensor, is_written), used_stride(tensor, 0), used_stride(tensor, 1),
-          i32(row_stride(tensor))};
-}
-
-kernel::PerBatch KernelLaunch::per_batch(const char* name, const at::Tensor& given) {
-  if (!given.defined()) return {};
-  const at::Tensor& tensor =
-      owned_.emplace_back(readable_per_batch(given, problem_.query.device()));
-  const auto words = i32(tensor.element_size() / sizeof(int32_t));
-  return {pointer(name, tensor), i32(step_of(tensor)) * words, words};
 }
 
 }  // namespace sdpa_rocm

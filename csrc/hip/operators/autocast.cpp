@@ -1,5 +1,5 @@
 // Q, K and V follow the autocast dtype, except that a query follows its paged cache.
-// `attention.out` is never cast.
+// The `.out` forms are never cast.
 #include <ATen/autocast_mode.h>
 
 #include "registration.h"

@@ -148,7 +148,8 @@ void refuse_gradients(const c10::OperatorHandle& op, c10::DispatchKeySet keys, S
 
 TORCH_LIBRARY_FRAGMENT(sdpa_rocm, library) {
   implement<record_gradients>(library, {"attention", "varlen_attention"}, {Key::Autograd});
-  implement<refuse_gradients>(library, {"attention.out", "paged_attention"}, {Key::Autograd});
+  implement<refuse_gradients>(library, {"attention.out", "paged_attention", "paged_attention.out"},
+                              {Key::Autograd});
 }
 
 TORCH_LIBRARY_FRAGMENT(_sdpa_rocm, library) {

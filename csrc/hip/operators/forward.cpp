@@ -30,7 +30,7 @@ bool run(const Problem& problem, const Choice& choice, const Results& results) {
   }
 }
 
-// The schema tells the three forms apart: `attention.out` has no results, and those that autograd
+// The schema tells the three forms apart: `.out` has no results, and those that autograd
 // calls have the residual as a third.
 void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const size_t count = op.schema().returns().size();
@@ -48,6 +48,8 @@ void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     // First, because it throws for an inference tensor outside inference mode.
     results.output.unsafeGetTensorImpl()->bump_version();
     results.logsumexp.unsafeGetTensorImpl()->bump_version();
+    if (problem.queries.is_packed())
+      results = {as_one_element(results.output), results.logsumexp.unsqueeze(0)};
   } else {
     results = allocate_results(problem);
   }
@@ -58,7 +60,7 @@ void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
   record(call, problem, pass, choice);
 
-  if (problem.queries.is_packed()) {
+  if (problem.queries.is_packed() && count > 0) {
     results = {as_tokens(output), logsumexp.squeeze(0),
                pass.has_residual ? residual.squeeze(0) : residual};
   }

@@ -6,13 +6,14 @@ namespace sdpa_rocm {
 namespace {
 
 void resolve_inputs(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const Call call(op.schema(), *stack);
-  call.check_memory();
-  auto argument = call.arguments.begin();
-  for (const c10::Argument& parameter : call.parameters) {
+  const Parameters parameters = op.schema().arguments();
+  const auto arguments = std::span(*stack).last(parameters.size());
+  check_memory(parameters, arguments);
+  auto argument = arguments.begin();
+  for (const c10::Argument& parameter : parameters) {
     c10::IValue& value = *argument++;
     if (!value.isTensor() || !(value.toTensor().is_neg() || value.toTensor().is_conj())) continue;
-    TORCH_CHECK(!parameter.is_out(), "sdpa_rocm: ", parameter.name(),
+    TORCH_CHECK(!parameter.alias_info(), "sdpa_rocm: ", parameter.name(),
                 " must be a plain tensor, got a lazily negated or conjugated view");
     value = value.toTensor().resolve_neg().resolve_conj();
   }
@@ -23,6 +24,7 @@ void resolve_inputs(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 TORCH_LIBRARY_FRAGMENT(sdpa_rocm, library) {
   implement<resolve_inputs>(library, kPublicOperators, {Key::Negative, Key::Conjugate});
+  implement<resolve_inputs>(library, {"write_cache"}, {Key::Negative, Key::Conjugate});
 }
 TORCH_LIBRARY_FRAGMENT(_sdpa_rocm, library) {
   implement<resolve_inputs>(library, kTrainingOperators, {Key::Negative, Key::Conjugate});

@@ -65,10 +65,15 @@ Kind to_kind(py::handle record) {
         Tuned{list("chips"),       list("dtypes"),    list("features"),     list("scorings"),
               list("before"),      list("after"),     list("head_dims"),    list("fewest_rows"),
               list("fewest_keys"), list("most_keys"), list("most_visible"), list("slow_bias_dim"),
-              list("adds_dq")};
+              list("adds_dq"),     list("is_latent")};
     TORCH_CHECK(!kind.is_backward || kind.tuned->chips.empty() || !kind.tuned->before.empty(),
                 "sdpa_rocm: ", kind.name,
                 " needs a kind before it that writes the deltas and the redo flags");
+  }
+  for (const py::handle splitting : record.attr("splittings")) {
+    const auto part = fields_of(splitting);
+    kind.splittings.push_back(
+        {part("chips"), part("rows"), part("residents"), part("balancing"), part("shortest")});
   }
   return kind;
 }

@@ -12,7 +12,7 @@ using Key = c10::DispatchKey;
 using OperatorNames = std::initializer_list<const char*>;
 
 inline constexpr OperatorNames kPublicOperators{"attention", "attention.out", "varlen_attention",
-                                                "paged_attention"};
+                                                "paged_attention", "paged_attention.out"};
 // These are in `_sdpa_rocm`.
 inline constexpr OperatorNames kTrainingOperators{"attention_forward", "varlen_attention_forward"};
 inline constexpr OperatorNames kBackwardOperators{"attention_backward",

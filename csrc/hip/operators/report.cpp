@@ -30,6 +30,7 @@ std::string described(const Problem& problem) {
   if (problem.band.left || problem.band.right > 0) words += " window";
   if (problem.queries.is_padded() || (problem.keys.is_padded() && !problem.keys.paging))
     words += " padded";
+  if (problem.is_step()) words += " packed";
   for (const std::string_view feature : problem.features) words += c10::str(" ", feature);
   return words;
 }

@@ -26,7 +26,8 @@ TORCH_LIBRARY(sdpa_rocm, library) {
   library.set_python_module("torch_sdpa_rocm._registration.fakes");
   for (const Operator* op : kOperators)
     define(library, *op, "", "", "", "Tensor output, Tensor logsumexp");
-  define(library, kAttention, ".out", "", ", *, Tensor(a!) output, Tensor(b!) logsumexp", "");
+  for (const Operator* op : {&kAttention, &kPaged})
+    define(library, *op, ".out", "", ", *, Tensor(a!) output, Tensor(b!) logsumexp", "");
   library.def(
       "scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, "
       "Tensor? attn_mask=None, float dropout_p=0.0, bool is_causal=False, float? scale=None, "

@@ -15,18 +15,19 @@ Call::Call(const c10::FunctionSchema& schema, std::vector<c10::IValue>& stack)
     ++own_;
 }
 
-void Call::check_memory() const {
+void check_memory(Parameters parameters, std::span<const c10::IValue> arguments) {
   for (size_t index = 0; index < arguments.size(); ++index) {
-    const at::Tensor& tensor = as_tensor(arguments[index]);
+    const at::Tensor& tensor = Call::as_tensor(arguments[index]);
     if (tensor.defined() || parameters[index].type()->kind() == c10::TypeKind::TensorType) {
-      sdpa_rocm::check_memory(parameters[index].name().c_str(), tensor);
+      check_memory(parameters[index].name().c_str(), tensor);
     }
   }
 }
 
-void Call::check_no_gradients(std::string_view name) const {
+void check_no_gradients(std::string_view name, Parameters parameters,
+                        std::span<const c10::IValue> arguments) {
   for (size_t index = 0; index < arguments.size(); ++index) {
-    const at::Tensor& tensor = as_tensor(arguments[index]);
+    const at::Tensor& tensor = Call::as_tensor(arguments[index]);
     TORCH_CHECK(!wants_gradient(tensor) && !has_tangent(tensor), "sdpa_rocm: ", name,
                 " is not differentiable, but ", parameters[index].name(),
                 " wants a gradient; call it under torch.no_grad()");

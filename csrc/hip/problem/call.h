@@ -28,6 +28,14 @@ struct Name {
   std::array<int, kOperators.size()> places{-1, -1, -1};
 };
 
+using Parameters = std::span<const c10::Argument>;
+
+// Throws unless each tensor's elements are in memory. This comes before any view or copy of one.
+void check_memory(Parameters parameters, std::span<const c10::IValue> arguments);
+// Throws if an argument wants a gradient. `name` is the operator's, for the message.
+void check_no_gradients(std::string_view name, Parameters parameters,
+                        std::span<const c10::IValue> arguments);
+
 class Call {
  public:
   Call(const c10::FunctionSchema& schema, std::vector<c10::IValue>& stack);
@@ -51,17 +59,17 @@ class Call {
   }
   void set(Name name, c10::IValue value) { own_[name.places[op_]] = std::move(value); }
 
-  // Throws unless each tensor's elements are in memory. This comes before any view or copy of one.
-  void check_memory() const;
-  // Throws if an argument wants a gradient. `name` is the operator's, for the message.
-  void check_no_gradients(std::string_view name) const;
+  void check_memory() const { sdpa_rocm::check_memory(parameters, arguments); }
+  void check_no_gradients(std::string_view name) const {
+    sdpa_rocm::check_no_gradients(name, parameters, arguments);
+  }
 
   static const at::Tensor& as_tensor(const c10::IValue& value) {
     return value.isTensor() ? value.toTensor() : kUndefined;
   }
 
   // The whole schema's: backward has five before the public operator's, and others have more after.
-  const std::span<const c10::Argument> parameters;
+  const Parameters parameters;
   const std::span<c10::IValue> arguments;
 
  private:
@@ -85,6 +93,12 @@ Problem validate_paged(const Call& call);
 using Inputs = std::array<std::reference_wrapper<const at::Tensor>, 3>;
 Problem validate_padded(const Call& call, const Inputs& inputs);
 Problem validate_with_keys(const Call& call, const Inputs& inputs, int64_t keys);
+
+// Throws unless offsets that the host may read rise, within `tokens`, by at most `longest`.
+void check_offsets(const std::string& suffix, const at::Tensor& offsets, int64_t longest,
+                   int64_t tokens, const Problem& problem);
+// As `Seqlens::offsets`. Whatever the caller's hold, it divides all the tokens among the runs.
+at::Tensor partition(const at::Tensor& offsets, int64_t tokens, c10::Device device);
 
 // Between [tokens, H, D] and [1, H, tokens, D].
 inline at::Tensor as_one_element(const at::Tensor& packed) {

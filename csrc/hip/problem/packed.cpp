@@ -23,6 +23,21 @@ void check_shapes(const Call& call, const at::Tensor& of_queries, const at::Tens
       of_queries.sizes(), " and ", of_keys.sizes());
 }
 
+Problem without_offsets(const Call& call) {
+  check_shapes(call, call.tensor("cu_seqlens_q"), call.tensor("cu_seqlens_k"));
+  const at::Tensor query = as_one_element(call.input(0)), key = as_one_element(call.input(1));
+  const at::Tensor value = as_one_element(call.input(2));
+  Problem problem = validate_padded(call, {query, key, value});
+  Seqlens &queries = problem.queries, &keys = problem.keys;
+  TORCH_CHECK(std::max(queries.size, keys.size) <= std::numeric_limits<int32_t>::max(),
+              "sdpa_rocm: a packed batch must have fewer than 2^31 tokens");
+  queries.longest = std::min(call["max_seqlen_q"].toInt(), queries.size);
+  keys.longest = std::min(call["max_seqlen_k"].toInt(), keys.size);
+  return problem;
+}
+
+}  // namespace
+
 void check_offsets(const std::string& suffix, const at::Tensor& offsets, int64_t longest,
                    int64_t tokens, const Problem& problem) {
   const std::string name = "cu_seqlens_" + suffix;
@@ -39,7 +54,6 @@ void check_offsets(const std::string& suffix, const at::Tensor& offsets, int64_t
   }
 }
 
-// Whatever the offsets hold, the result divides all the tokens among the sequences.
 at::Tensor partition(const at::Tensor& offsets, int64_t tokens, c10::Device device) {
   // Each operation is a launch, so the usual offsets take as few as can be.
   const at::Tensor table =
@@ -53,21 +67,6 @@ at::Tensor partition(const at::Tensor& offsets, int64_t tokens, c10::Device devi
   }
   return std::get<0>(table.cummax(0));
 }
-
-Problem without_offsets(const Call& call) {
-  check_shapes(call, call.tensor("cu_seqlens_q"), call.tensor("cu_seqlens_k"));
-  const at::Tensor query = as_one_element(call.input(0)), key = as_one_element(call.input(1));
-  const at::Tensor value = as_one_element(call.input(2));
-  Problem problem = validate_padded(call, {query, key, value});
-  Seqlens &queries = problem.queries, &keys = problem.keys;
-  TORCH_CHECK(std::max(queries.size, keys.size) <= std::numeric_limits<int32_t>::max(),
-              "sdpa_rocm: a packed batch must have fewer than 2^31 tokens");
-  queries.longest = std::min(call["max_seqlen_q"].toInt(), queries.size);
-  keys.longest = std::min(call["max_seqlen_k"].toInt(), keys.size);
-  return problem;
-}
-
-}  // namespace
 
 Problem validate_packed_shapes(const Call& call) {
   Problem problem = without_offsets(call);

@@ -1,9 +1,9 @@
 // A call of `paged_attention`, as a causal problem whose keys lie in pages.
 #include <ATen/Dispatch_v2.h>
 
-#include <bit>
 #include <utility>
 
+#include "caches.h"
 #include "call.h"
 #include "per_batch.h"
 #include "runtime/settings.h"
@@ -12,43 +12,38 @@
 namespace sdpa_rocm {
 namespace {
 
-void check_caches(const at::Tensor& queries, const at::Tensor& key_cache,
-                  const at::Tensor& value_cache, const at::Tensor& table) {
-  check_same_device("key_cache", key_cache, queries);
-  check_same_device("value_cache", value_cache, queries);
-  const at::ScalarType type = key_cache.scalar_type();
-  TORCH_CHECK(
-      type == queries.scalar_type() || type == at::kFloat8_e4m3fn || type == at::kFloat8_e4m3fnuz,
-      "sdpa_rocm: key_cache must be float8_e4m3fn, float8_e4m3fnuz or the query's ",
-      dtype_name(queries.scalar_type()), ", got ", dtype_name(type));
-  TORCH_CHECK(value_cache.scalar_type() == type,
-              "sdpa_rocm: value_cache must have the dtype of key_cache, ", dtype_name(type),
-              ", got ", dtype_name(value_cache.scalar_type()));
+// Gives the number of sequences.
+int64_t check_form(const Call& call) {
+  const at::Tensor& offsets = call.tensor("cu_seqlens_q");
+  const bool is_packed = offsets.defined();
+  TORCH_CHECK(is_packed || call["max_seqlen_q"].isNone(),
+              "sdpa_rocm: max_seqlen_q is for packed queries, and needs cu_seqlens_q");
+  TORCH_CHECK(!is_packed || !call.tensor("query_lengths").defined(),
+              "sdpa_rocm: cu_seqlens_q and query_lengths both give the queries' lengths; give "
+              "only one");
+  TORCH_CHECK(!is_packed || (offsets.dim() == 1 && offsets.numel() > 0),
+              "sdpa_rocm: cu_seqlens_q must have shape [B + 1], got ", offsets.sizes());
 
-  const auto query = queries.sizes(), key = key_cache.sizes(), value = value_cache.sizes();
-  TORCH_CHECK(query.size() == 4 && key.size() == 4 && value.size() == 4 && key[3] == query[3] &&
-                  value.slice(0, 3) == key.slice(0, 3),
-              "sdpa_rocm: query, key_cache and value_cache must have shapes [B, Hq, Sq, D], "
-              "[pages, Hk, page_size, D] and [pages, Hk, page_size, Dv], got ",
-              query, ", ", key, " and ", value);
-  TORCH_CHECK(std::has_single_bit(static_cast<uint64_t>(key[2])),
-              "sdpa_rocm: the page size, dimension 2 of key_cache, must be a power of two, got ",
-              key[2]);
-  TORCH_CHECK(table.dim() == 2 && table.size(0) == query[0],
-              "sdpa_rocm: block_table must have shape [", query[0], ", max_pages], got ",
-              table.sizes());
+  const auto query = call.input(0).sizes(), key = call.input(1).sizes();
+  const auto value = call.input(2).sizes();
+  TORCH_CHECK(query.size() == (is_packed ? 3 : 4) && key.size() == 4 && value.size() == 4 &&
+                  key[3] == query.back() && value.slice(0, 3) == key.slice(0, 3),
+              "sdpa_rocm: ", is_packed ? "with cu_seqlens_q, " : "",
+              "query, key_cache and value_cache must have shapes ",
+              is_packed ? "[T, Hq, D]" : "[B, Hq, Sq, D]",
+              ", [pages, Hk, page_size, D] and [pages, Hk, page_size, Dv], got ", query, ", ", key,
+              " and ", value);
+  return is_packed ? offsets.size(0) - 1 : query[0];
 }
 
-at::Tensor checked_scale(const Call& call, Name name, const Problem& problem) {
-  const at::Tensor& scale = call.tensor(name);
-  if (!scale.defined()) return {};
-  check_same_device(name.text, scale, problem.query);
-  TORCH_CHECK(scale.scalar_type() == at::kFloat &&
-                  (scale.numel() == 1 || scale.sizes().equals({problem.key_heads})),
-              "sdpa_rocm: ", name.text, " must be float32, with one element or of shape [",
-              problem.key_heads, "], got ", dtype_name(scale.scalar_type()), " of shape ",
-              scale.sizes());
-  return scale;
+void pack_queries(const Call& call, Problem& problem) {
+  Seqlens& queries = problem.queries;
+  TORCH_CHECK(queries.size <= std::numeric_limits<int32_t>::max(),
+              "sdpa_rocm: a packed batch must have fewer than 2^31 tokens");
+  queries.raw_offsets = call.tensor("cu_seqlens_q");
+  queries.longest =
+      std::min(call.get<int64_t>("max_seqlen_q").value_or(queries.size), queries.size);
+  check_offsets("q", queries.raw_offsets, queries.longest, queries.size, problem);
 }
 
 template <typename Integer>
@@ -57,10 +52,12 @@ void check_visible_ids(const at::Tensor& table, const Problem& problem) {
     return lengths.defined() ? as_int64(lengths.cpu(), at::kCPU).contiguous() : lengths;
   };
   const at::Tensor key_lengths = on_host(problem.keys.lengths);
-  const at::Tensor query_lengths = on_host(problem.queries.lengths);
+  const at::Tensor query_lengths = problem.queries.is_packed()
+                                       ? on_host(problem.queries.raw_offsets).diff()
+                                       : on_host(problem.queries.lengths);
   const Integer* ids = table.const_data_ptr<Integer>();
   const int64_t pages = problem.key.size(0), page_size = problem.key.size(2);
-  for (int64_t batch = 0; batch < problem.batch; ++batch) {
+  for (int64_t batch = 0; batch < problem.sequences(); ++batch) {
     const int64_t length = key_lengths.const_data_ptr<int64_t>()[batch];
     const int64_t rows = query_lengths.defined() ? query_lengths.const_data_ptr<int64_t>()[batch]
                                                  : problem.queries.size;
@@ -84,7 +81,8 @@ void check_page_ids(const at::Tensor& table, const Problem& problem) {
     return problem.gpu && tensor.defined() && tensor.device() == problem.query.device();
   };
   const bool needs_gpu = in_gpu_memory(table) || in_gpu_memory(problem.keys.lengths) ||
-                         in_gpu_memory(problem.queries.lengths);
+                         in_gpu_memory(problem.queries.lengths) ||
+                         in_gpu_memory(problem.queries.raw_offsets);
   if (needs_gpu && !is_on(kCheckLengthsSetting)) return;
   AT_DISPATCH_V2(table.scalar_type(), "check_page_ids",
                  AT_WRAP([&] { check_visible_ids<scalar_t>(table.cpu(), problem); }),
@@ -96,11 +94,20 @@ void check_page_ids(const at::Tensor& table, const Problem& problem) {
 Problem validate_paged(const Call& call) {
   const at::Tensor &query = call.input(0), &key = call.input(1), &value = call.input(2);
   const at::Tensor& table = call.tensor("block_table");
-  check_caches(query, key, value, table);
-  Problem problem = validate_with_keys(call, {query, key, value}, table.size(1) * key.size(2));
+  check_caches(key, value, "query", query);
+  const int64_t sequences = check_form(call);
+  TORCH_CHECK(table.dim() == 2 && table.size(0) == sequences,
+              "sdpa_rocm: block_table must have shape [", sequences, ", max_pages], got ",
+              table.sizes());
+  const bool is_packed = query.dim() == 3;
+  const at::Tensor rows = is_packed ? as_one_element(query) : query;
+  Problem problem = validate_with_keys(call, {rows, key, value}, table.size(1) * key.size(2));
+  if (is_packed) pack_queries(call, problem);
   check_page_ids(table, problem);
-  problem.keys.paging = Paging{table, checked_scale(call, "key_scale", problem),
-                               checked_scale(call, "value_scale", problem)};
+  const Paging paging{table, call.tensor("key_scale"), call.tensor("value_scale")};
+  check_cache_scale("key_scale", paging.key_scale, key);
+  check_cache_scale("value_scale", paging.value_scale, key);
+  problem.keys.paging = paging;
   return problem;
 }
 

@@ -26,8 +26,7 @@ void check_range(const char* name, const at::Tensor& host, int64_t limit) {
 }  // namespace
 
 void check_per_batch(const char* name, const at::Tensor& tensor, std::optional<int64_t> limit,
-                     const at::Tensor& query, const Gpu* gpu) {
-  const int64_t batch = query.size(0);
+                     int64_t batch, const at::Tensor& query, const Gpu* gpu) {
   TORCH_CHECK(tensor.sizes().equals({batch}) || tensor.sizes().equals({batch, 1, 1, 1}),
               "sdpa_rocm: ", name, " must have shape [", batch, "] or [", batch,
               ", 1, 1, 1], one value per batch element, got ", tensor.sizes());

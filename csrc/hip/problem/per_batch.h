@@ -11,7 +11,7 @@ namespace sdpa_rocm {
 
 // Values that the host may read must lie in 0..limit, if there is one.
 void check_per_batch(const char* name, const at::Tensor& tensor, std::optional<int64_t> limit,
-                     const at::Tensor& query, const Gpu* gpu);
+                     int64_t batch, const at::Tensor& query, const Gpu* gpu);
 
 // The same for any count of values. Returns whether the host may read them.
 bool check_integers(const char* name, const at::Tensor& tensor, std::optional<int64_t> limit,

@@ -10,14 +10,6 @@
 namespace sdpa_rocm {
 namespace {
 
-void check_query_type(const at::Tensor& query, const Gpu* gpu) {
-  const at::ScalarType type = query.scalar_type();
-  const bool is_common = type == at::kBFloat16 || type == at::kHalf || type == at::kFloat;
-  TORCH_CHECK(is_common || (type == at::kDouble && !gpu),
-              "sdpa_rocm: query must be bfloat16, float16 or float32 (or float64 on the CPU), got ",
-              dtype_name(type));
-}
-
 void check_shapes(const Inputs& inputs) {
   const auto check_rank = [](const char* name, const at::Tensor& tensor, const char* shape) {
     TORCH_CHECK(tensor.dim() == 4, "sdpa_rocm: ", name, " must have the 4 dimensions ", shape,
@@ -134,13 +126,17 @@ at::Tensor checked_sinks(const at::Tensor& sinks, const at::Tensor& query) {
   return sinks;
 }
 
+int64_t sequences_in(const Call& call, const at::Tensor& query) {
+  const at::Tensor& offsets = call.tensor("cu_seqlens_q");
+  return offsets.defined() ? offsets.size(0) - 1 : query.size(0);
+}
+
 at::Tensor checked_slopes(const Call& call, const at::Tensor& query) {
   const at::Tensor& slopes = call.tensor("alibi_slopes");
   if (!slopes.defined()) return {};
   check_same_device("alibi_slopes", slopes, query);
   const int64_t heads = query.size(1);
-  const int64_t sequences =
-      call.op() == &kVarlen ? call.tensor("cu_seqlens_q").size(0) - 1 : query.size(0);
+  const int64_t sequences = sequences_in(call, query);
   TORCH_CHECK(slopes.scalar_type() == at::kFloat &&
                   (slopes.sizes().equals({heads}) || slopes.sizes().equals({sequences, heads})),
               "sdpa_rocm: alibi_slopes must be float32, of shape [", heads, "] or [", sequences,
@@ -171,7 +167,7 @@ Problem validate(const Call& call) {
 
 Problem validate_padded(const Call& call, const Inputs& inputs) {
   const at::Tensor &query = inputs[0], &key = inputs[1], &value = inputs[2];
-  check_query_type(query, nullptr);  // Else an unfit query would be blamed on the key.
+  check_float_type("query", query, false);  // Else an unfit query would be blamed on the key.
   check_same_device("key", key, query);
   check_same_device("value", value, query);
   check_same_dtype("key", key, query);
@@ -185,7 +181,7 @@ Problem validate_with_keys(const Call& call, const Inputs& inputs, int64_t keys)
   const auto scale = call.get<double>("scale"), softcap = call.get<double>("softcap");
   const double dropout_p = call.get<double>("dropout_p").value_or(0);
   const Gpu* gpu = gpu_of(query.device());
-  check_query_type(query, gpu);
+  check_float_type("query", query, gpu);
   check_heads(query.sizes(), key.sizes());
   check_scoring(scale, softcap, query.scalar_type() == at::kDouble);
   check_dropout(dropout_p, call.tensor("dropout_seed"), query);
@@ -193,7 +189,8 @@ Problem validate_with_keys(const Call& call, const Inputs& inputs, int64_t keys)
   const int64_t queries = query.size(2);
   const auto per_batch = [&](Name name, std::optional<int64_t> limit) {
     const at::Tensor& tensor = call.tensor(name);
-    if (tensor.defined()) check_per_batch(name.text, tensor, limit, query, gpu);
+    if (tensor.defined())
+      check_per_batch(name.text, tensor, limit, sequences_in(call, query), query, gpu);
     return tensor;
   };
   // Not nested below: if a later initialiser throws, GCC 12 destroys a nested aggregate twice.

@@ -32,8 +32,8 @@ inline constexpr Operator kPaged{
     "paged_attention",
     "Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor key_lengths, "
     "Tensor? query_lengths=None, Tensor? key_scale=None, Tensor? value_scale=None, "
-    "SymInt? window_left=None, float? scale=None, float? softcap=None, Tensor? sinks=None, Tensor? "
-    "alibi_slopes=None"};
+    "SymInt? window_left=None, float? scale=None, float? softcap=None, Tensor? sinks=None, "
+    "Tensor? alibi_slopes=None, Tensor? cu_seqlens_q=None, SymInt? max_seqlen_q=None"};
 inline constexpr std::array kOperators{&kAttention, &kVarlen, &kPaged};
 
 // Row i sees keys i + d - left to i + d + right; an absent side is unbounded. Causal is right = 0.
@@ -59,9 +59,11 @@ struct Seqlens {
   // padding at each end.
   at::Tensor offsets;
   std::optional<Paging> paging;
+  // Over pages, the caller's offsets stand in their place, and the backend cuts by them.
+  at::Tensor raw_offsets;
 
   bool is_padded() const { return lengths.defined() || starts.defined(); }
-  bool is_packed() const { return offsets.defined(); }
+  bool is_packed() const { return offsets.defined() || raw_offsets.defined(); }
 };
 
 // What a call asks for beyond lengths, a band and a scale. Faster kernels serve those they list.
@@ -84,11 +86,21 @@ struct Problem {
   at::Tensor sinks;         // [Hq]
   at::Tensor alibi_slopes;  // [Hq], or one row of them for each sequence
 
-  int64_t runs() const { return queries.is_packed() ? queries.offsets.size(0) - 1 : batch; }
+  int64_t runs() const {
+    if (queries.raw_offsets.defined()) return queries.raw_offsets.size(0) + 1;
+    return queries.is_packed() ? queries.offsets.size(0) - 1 : batch;
+  }
   int64_t first_sequence() const { return queries.is_packed(); }  // the run that the caller calls 0
   int64_t sequences() const { return runs() - 2 * first_sequence(); }
   std::array<at::Tensor*, 4> per_batch_tensors() {
     return {&keys.lengths, &queries.lengths, &keys.starts, &diagonal_offsets};
+  }
+  // Packed queries over pages: what a server runs at once.
+  bool is_step() const { return keys.paging && queries.is_packed(); }
+  // MLA: each value is the first columns of its key.
+  bool is_latent() const {
+    return keys.paging && value.const_data_ptr() == key.const_data_ptr() &&
+           value.strides() == key.strides() && value_dim <= head_dim;
   }
   bool has_rows() const { return batch > 0 && heads > 0 && queries.size > 0; }
   bool is_ragged() const { return batch > 1 && (keys.is_padded() || queries.is_padded()); }

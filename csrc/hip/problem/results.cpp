@@ -55,9 +55,14 @@ void check_results(const Call& call, const Problem& problem, const Results& resu
   TORCH_CHECK(results.logsumexp.scalar_type() == at::kFloat,
               "sdpa_rocm: logsumexp must be float32 whatever the inputs are, got ",
               dtype_name(results.logsumexp.scalar_type()));
-  const int64_t shape[] = {problem.batch, problem.heads, problem.queries.size, problem.value_dim};
-  check_buffer("output", results.output, shape, call);
-  check_buffer("logsumexp", results.logsumexp, at::IntArrayRef(shape, 3), call);
+  const int64_t heads = problem.heads, rows = problem.queries.size, width = problem.value_dim;
+  if (problem.queries.is_packed()) {
+    check_buffer("output", results.output, {rows, heads, width}, call);
+    check_buffer("logsumexp", results.logsumexp, {heads, rows}, call);
+  } else {
+    check_buffer("output", results.output, {problem.batch, heads, rows, width}, call);
+    check_buffer("logsumexp", results.logsumexp, {problem.batch, heads, rows}, call);
+  }
   TORCH_CHECK(!overlap(results.output, results.logsumexp),
               "sdpa_rocm: output must not share memory with logsumexp");
 }

@@ -45,6 +45,15 @@ struct AsmSchedule {
   int64_t elements_per_launch;
 };
 
+// What the host knows of a step's work. kernels/decode/plan.py divides it on the device.
+struct StepLimits {
+  int64_t most_decoded;                  // rows of a run; the longer ones are chunks
+  int64_t decode_tiles;                  // of one key head, at most
+  int64_t filling, balancing, shortest;  // as in `Step`, in kernels/arguments.py
+
+  int64_t most_splits() const { return std::max(filling, balancing); }
+};
+
 struct Choice {
   Tier tier;
   c10::SmallVector<KernelSpec, 8> kernels;  // the generated ones, in the order of their launches
@@ -52,6 +61,7 @@ struct Choice {
   bool ranks = false;  // whether the longest sequences start first
   int64_t splits = 1;  // of each sequence's visible keys, in decode
   AsmSchedule aiter;
+  StepLimits step{};
 
   void add(const Problem& problem, std::string_view kind) {
     kernels.push_back(kernel_spec(problem, kind_named(kind)));
@@ -73,9 +83,11 @@ Choice choose_generated(const Problem& problem, const Pass& pass, const Inventor
 // Null if no tuned kernel serves the pass.
 const Kind* tuned_kind_for(const Problem& problem, const Pass& pass, const Inventory& inventory);
 Refusal why_not_tuned(const Problem& problem, const Pass& pass, const Inventory& inventory);
-inline constexpr int64_t kLargestDecodedHeadDim = 256;
+// The first tuned kind that decodes tiles made for this many queries, else the portable one.
+const Kind& decode_kind_for(const Problem& problem, int64_t queries, const Inventory& inventory);
 // It goes by shapes and the chip alone, so a captured graph stays right as the lengths change.
-Choice choose_decode(const Problem& problem);
+// In a step, the kernels already chosen take the chunks.
+void add_decode(const Problem& problem, const Inventory& inventory, Choice& choice);
 bool suits_decode(const Problem& problem);
 const char* why_not_decode(const Problem& problem);  // null unless the call is short enough for it
 

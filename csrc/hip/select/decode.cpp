@@ -4,36 +4,47 @@
 namespace sdpa_rocm {
 namespace {
 
-constexpr int64_t kMostQueries = 16;
 constexpr int64_t kKeysOfOneTile = 64;
-constexpr int64_t kNarrowTile = 16, kWideTile = 64;
-constexpr int64_t kPageRun = 16;  // as in generator/spec.py
+constexpr int64_t kLargestDecodedHeadDim = 256;  // without pages
 
+// kernels/decode/plan.py has the same two.
 constexpr int64_t kMostSplits = 512;
-// Splits are cut this short to fill the chip once, and the longer way to balance it beyond that.
-constexpr int64_t kShortestSplit = 128, kShortestBalancingSplit = 512;
-constexpr int64_t kBalancingWorkgroupsPerUnit = 16;
+constexpr int64_t kBalancingLength = 4;  // of a split, in shortest ones
 
-int64_t splits_for(const Problem& problem, int64_t workgroups) {
+int64_t splits_for(const Problem& problem, const Splitting& rule, int64_t workgroups) {
   const int64_t units = problem.gpu->compute_units;
   const int64_t window = std::min(problem.band.left.value_or(problem.keys.size), problem.keys.size);
   const int64_t keys = problem.band.right == 0
                            ? std::min(problem.keys.size, window + problem.queries.size)
                            : problem.keys.size;
-  // Eight waves on each unit: a workgroup is one wave on AMD, and four on NVIDIA.
-  const int64_t filling = (problem.gpu->vendor == Vendor::Amd ? 8 : 2) * units / workgroups;
-  int64_t splits = std::min(filling, keys / kShortestSplit);
+  const int64_t filling = rule.residents * units / workgroups;
+  int64_t splits = std::min(filling, keys / rule.shortest);
   if ((problem.batch > 1 && problem.keys.is_padded()) || filling < 2) {
-    const int64_t balancing = kBalancingWorkgroupsPerUnit * units / workgroups;
-    splits = std::max(splits, std::min(balancing, keys / kShortestBalancingSplit));
+    const int64_t balancing = rule.balancing * units / workgroups;
+    splits = std::max(splits, std::min(balancing, keys / (kBalancingLength * rule.shortest)));
   }
   return std::clamp<int64_t>(splits, 1, kMostSplits);
+}
+
+StepLimits limits_for(const Problem& problem, const Splitting& rule, bool has_chunks) {
+  const int64_t tokens = problem.queries.size, group = problem.heads / problem.key_heads;
+  const auto tiles_of = [&](int64_t rows) { return (rows * group + rule.rows - 1) / rule.rows; };
+  int64_t tiles = std::min(tokens * tiles_of(1), tokens * group / rule.rows + problem.runs());
+  if (has_chunks) tiles = std::min(tiles, problem.runs() * tiles_of(kMostDecodedQueries));
+  const int64_t most = problem.sequences() == 0 || problem.keys.size < 2 * rule.shortest
+                           ? 0
+                           : tiles * (problem.keys.size / rule.shortest);
+  const auto on_chip = [&](int64_t per_unit) {
+    return std::min(most, per_unit * problem.gpu->compute_units / problem.key_heads);
+  };
+  return {has_chunks ? kMostDecodedQueries : INT32_MAX, tiles, on_chip(rule.residents),
+          on_chip(rule.balancing), rule.shortest};
 }
 
 }  // namespace
 
 const char* why_not_decode(const Problem& problem) {
-  if (problem.queries.longest > kMostQueries) return nullptr;
+  if (problem.queries.longest > kMostDecodedQueries) return nullptr;
   if (problem.queries.is_packed()) return "decode takes no packed batch";
   if (problem.keys.size <= kKeysOfOneTile)
     return "decode is not expected to be faster for Sk up to 64";
@@ -49,24 +60,31 @@ const char* why_not_decode(const Problem& problem) {
 }
 
 bool suits_decode(const Problem& problem) {
-  return problem.keys.paging ||
-         (problem.queries.longest <= kMostQueries && !why_not_decode(problem));
+  return problem.queries.longest <= kMostDecodedQueries &&
+         (problem.keys.paging || !why_not_decode(problem));
 }
 
-Choice choose_decode(const Problem& problem) {
-  const int64_t rows = problem.queries.size * (problem.heads / problem.key_heads);
-  KernelSpec spec = kernel_spec(problem, kind_named("decode"));
-  spec.rows = rows <= kNarrowTile ? kNarrowTile : kWideTile;
-  if (spec.scoring == "folded") spec.scoring = "scaled";
-  spec.small_pages = problem.keys.paging && problem.key.size(2) < kPageRun;
-  const int64_t tiles = (rows + spec.rows - 1) / spec.rows;
-  Choice choice{Tier::Tuned, {spec}};
-  choice.splits = splits_for(problem, problem.batch * problem.key_heads * tiles);
-  if (choice.splits > 1) {
-    choice.kernels.push_back(
-        {&kind_named("decode_combine"), spec.value_dim, spec.value_dim, spec.dtype});
+void add_decode(const Problem& problem, const Inventory& inventory, Choice& choice) {
+  const bool has_chunks = !choice.kernels.empty();
+  // Beside chunks, most sequences have one row.
+  const int64_t queries = has_chunks ? 1 : std::max<int64_t>(problem.queries.longest, 1);
+  const Kind& kind = decode_kind_for(problem, queries, inventory);
+  const Splitting& rule = splitting_for(problem, kind, queries);
+  if (problem.is_step()) {
+    choice.kernels.insert(choice.kernels.begin(), kernel_spec(problem, kind_named("plan_step")));
+    ++choice.main;
+    choice.step = limits_for(problem, rule, has_chunks);
+  } else {
+    const int64_t rows = problem.queries.size * (problem.heads / problem.key_heads);
+    const int64_t tiles = (rows + rule.rows - 1) / rule.rows;
+    choice.splits = splits_for(problem, rule, problem.batch * problem.key_heads * tiles);
   }
-  return choice;
+  const KernelSpec spec = choice.kernels.emplace_back(kernel_spec(problem, kind, queries));
+  if (choice.splits > 1 || choice.step.most_splits() > 0) {
+    KernelSpec combine{&kind_named("decode_combine"), spec.value_dim, spec.value_dim, spec.dtype};
+    combine.packed = spec.packed;
+    choice.kernels.push_back(combine);
+  }
 }
 
 }  // namespace sdpa_rocm

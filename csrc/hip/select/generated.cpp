@@ -68,20 +68,39 @@ bool is_short_enough(const Tuned& tuned, const Problem& problem) {
 }
 
 bool is_for(const Kind& kind, const Problem& problem, const Pass& pass) {
-  return kind.is_backward == pass.is_backward &&
+  return kind.is_backward == pass.is_backward && kind.grid != GridRule::Splits &&
          contains(kind.tuned->chips, problem.gpu->architecture) &&
          is_short_enough(*kind.tuned, problem);
 }
 
+// As `PAGE_FEATURES` in kernels/registry.py has them.
+Features features_of_pages(const Problem& problem, const KernelSpec& spec) {
+  Features features;
+  if (!problem.keys.paging) return features;
+  if (spec.small_pages) features.push_back("small pages");
+  if (spec.pages != spec.dtype) features.push_back("fp8");
+  if (problem.keys.paging->key_scale.defined() || problem.keys.paging->value_scale.defined())
+    features.push_back("scales");
+  if (!has_near_rows(problem.key) || !has_near_rows(problem.value)) features.push_back("far slots");
+  return features;
+}
+
+// Split-KV fills the chip where the tiles of a chunk would leave most of it idle.
+bool has_few_long_tiles(const Problem& problem) {
+  const int64_t tiles = (problem.queries.size + kRowsOfOneTile - 1) / kRowsOfOneTile;
+  return fewest_tuned_rows < 0 && most_visible(problem) > kFewestOrderedKeys &&
+         2 * problem.batch * problem.heads * tiles < problem.gpu->compute_units;
+}
+
 // The reason is put into words only if `why` is given, since a call has no time for that.
 bool serves(const Kind& kind, const Problem& problem, const Pass& pass, const Inventory& inventory,
-            Refusal* why = nullptr) {
+            Refusal* why = nullptr, int64_t decoded_queries = 0) {
   const auto no = [&](const auto&... words) {
     if (why) *why = c10::str(kind.name, words...);
     return false;
   };
   const Tuned& tuned = *kind.tuned;
-  const KernelSpec spec = kernel_spec(problem, kind);
+  const KernelSpec spec = kernel_spec(problem, kind, decoded_queries);
   if (!contains(tuned.dtypes, spec.dtype)) return no(" takes no ", spec.dtype);
   if (!contains(tuned.head_dims, std::pair{spec.head_dim, spec.value_dim})) {
     return why && no(" takes D/Dv ", listed(tuned.head_dims), ", got ", problem.head_dim, "/",
@@ -90,6 +109,11 @@ bool serves(const Kind& kind, const Problem& problem, const Pass& pass, const In
   if (const auto* feature = first_unserved(problem.features, tuned.features)) {
     return no(" takes no ", *feature);
   }
+  const Features of_pages = features_of_pages(problem, spec);
+  if (const auto* feature = first_unserved(of_pages, tuned.features)) {
+    return no(" takes no ", *feature);
+  }
+  if (tuned.is_latent && !problem.is_latent()) return no(" needs values that are part of the keys");
   if (!contains(tuned.scorings, spec.scoring) || std::abs(problem.scale) > 1e30)
     return no(" takes no scale of ", problem.scale);
   if (const double cap = problem.softcap.value_or(1); std::max(cap, 1 / cap) > kLargestTunedCap) {
@@ -100,7 +124,7 @@ bool serves(const Kind& kind, const Problem& problem, const Pass& pass, const In
   const int64_t fewest_rows = of_tests < 0       ? tuned.fewest_rows
                               : pass.is_backward ? std::max(of_tests, tuned.fewest_rows)
                                                  : of_tests;
-  if (problem.queries.longest < fewest_rows) {
+  if (!decoded_queries && problem.queries.longest < fewest_rows) {
     return no(" is not expected to be faster for Sq up to ", fewest_rows - 1);
   }
   if (problem.keys.longest < tuned.fewest_keys) {
@@ -224,11 +248,27 @@ const Kind* tuned_kind_for(const Problem& problem, const Pass& pass, const Inven
   return nullptr;
 }
 
+const Kind& decode_kind_for(const Problem& problem, int64_t queries, const Inventory& inventory) {
+  const bool is_wanted = fewest_tuned_rows <= problem.queries.longest;
+  for (const Kind* kind : tables().tuned_kinds) {
+    if (is_wanted && kind->grid == GridRule::Splits &&
+        contains(kind->tuned->chips, problem.gpu->architecture) &&
+        serves(*kind, problem, {}, inventory, nullptr, queries))
+      return *kind;
+  }
+  return kind_named("decode");
+}
+
 Choice choose_generated(const Problem& problem, const Pass& pass, const Inventory& inventory) {
   if (is_empty(problem, pass)) return {Tier::Portable};
-  if (!pass.is_backward && suits_decode(problem)) return choose_decode(problem);
-  const Kind* kind = tuned_kind_for(problem, pass, inventory);
-  return kind ? choose_tuned(*kind, problem, pass) : choose_portable(problem, pass);
+  const bool is_paged = problem.keys.paging.has_value();
+  const bool decodes =
+      !pass.is_backward && (suits_decode(problem) || (is_paged && has_few_long_tiles(problem)));
+  const Kind* kind = decodes ? nullptr : tuned_kind_for(problem, pass, inventory);
+  if (!kind && !decodes && !is_paged) return choose_portable(problem, pass);
+  Choice choice = kind ? choose_tuned(*kind, problem, pass) : Choice{Tier::Tuned};
+  if (!kind || problem.is_step()) add_decode(problem, inventory, choice);
+  return choice;
 }
 
 Refusal why_not_tuned(const Problem& problem, const Pass& pass, const Inventory& inventory) {

@@ -3,6 +3,8 @@
 namespace sdpa_rocm {
 namespace {
 
+constexpr int64_t kPageRun = 16;  // as in generator/spec.py
+
 std::string_view scoring_of(const Problem& problem) {
   if (problem.softcap) return "softcap";
   // Folding the scale into the exponent needs it to keep the scores' order, and to stay a normal
@@ -51,7 +53,19 @@ bool has_aligned_rows(const at::Tensor& tensor, int64_t bytes) {
   return aligned && (tensor.size(3) == 1 || tensor.stride(3) == 1);
 }
 
-KernelSpec kernel_spec(const Problem& problem, const Kind& kind) {
+const Splitting& splitting_for(const Problem& problem, const Kind& kind, int64_t queries) {
+  const std::string& chip = problem.gpu->architecture;
+  const Splitting* found = nullptr;
+  for (const Splitting& each : kind.splittings) {
+    const bool is_enough = found && found->rows >= queries * (problem.heads / problem.key_heads);
+    const auto is_chip = [&](const std::string& name) { return chip.starts_with(name); };
+    if (!is_enough && std::ranges::any_of(each.chips, is_chip)) found = &each;
+  }
+  TORCH_CHECK(found, "sdpa_rocm: the record of ", kind.name, " has no splitting for ", chip);
+  return *found;
+}
+
+KernelSpec kernel_spec(const Problem& problem, const Kind& kind, int64_t queries) {
   KernelSpec spec{&kind};
   if (kind.depends_on_rows) {
     // Without values the logsumexp is still wanted. The keys stand in, or in backward some zeros.
@@ -70,6 +84,12 @@ KernelSpec kernel_spec(const Problem& problem, const Kind& kind) {
   if (kind.depends_on_bias && problem.bias.defined()) {
     spec.bias_dtype = short_name(problem.bias.scalar_type());
     spec.bias_layout = kind.tuned ? "cells" : bias_layout_of(problem);
+  }
+  if (problem.keys.paging && kind.depends_on_scores)
+    spec.small_pages = problem.key.size(2) % kPageRun != 0;
+  if (kind.grid == GridRule::Splits) {
+    spec.rows = splitting_for(problem, kind, queries ? queries : problem.queries.longest).rows;
+    if (spec.scoring == "folded") spec.scoring = "scaled";
   }
   spec.extras = kind.depends_on_extras &&
                 (problem.bias.defined() || problem.dropout_p > 0 || problem.sinks.defined());

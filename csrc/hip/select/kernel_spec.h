@@ -15,6 +15,13 @@ namespace sdpa_rocm {
 // Kernels address global memory in vectors of up to this many bytes.
 inline constexpr int64_t kVectorBytes = 16;
 
+// Keeps offsets within a tile below 2 GiB. kernels/common/tiles.py promises the compiler the same
+// number.
+inline constexpr int64_t kLargestRowStride = 1 << 21;
+
+// Up to here a sequence's rows go to the decode kernels.
+inline constexpr int64_t kMostDecodedQueries = 16;
+
 // Up to here most of a tile of AITER's kernels would be empty.
 inline constexpr int64_t kLongestShortSequence = 128;
 
@@ -41,7 +48,11 @@ struct KernelSpec {
   int64_t tile_width() const { return std::bit_ceil(std::max<uint64_t>(value_dim, 32)); }
 };
 
-KernelSpec kernel_spec(const Problem& problem, const Kind& kind);
+// A decode kernel's tile is made for `queries`, by default those of the longest sequence.
+KernelSpec kernel_spec(const Problem& problem, const Kind& kind, int64_t queries = 0);
+
+// Of a decode kind, for a tile that is to hold the rows of this many queries.
+const Splitting& splitting_for(const Problem& problem, const Kind& kind, int64_t queries);
 
 // Such as "bf16".
 std::string_view short_name(at::ScalarType type);
@@ -64,6 +75,10 @@ inline int64_t used_stride(const at::Tensor& tensor, int64_t dim) {
 
 inline int64_t row_stride(const at::Tensor& tensor) {
   return tensor.size(2) > 1 ? tensor.stride(2) : tensor.size(3);
+}
+
+inline bool has_near_rows(const at::Tensor& tensor) {
+  return row_stride(tensor) >= tensor.size(3) && row_stride(tensor) <= kLargestRowStride;
 }
 
 // Whether the last dimension of a 4-D tensor is dense and each row starts on a multiple of `bytes`.

@@ -10,11 +10,9 @@ constexpr int64_t kLargestExtent = 1 << 28;
 
 std::optional<std::string> generated_refusal(const Problem& problem) {
   if (auto reason = architecture_refusal(*problem.gpu)) return reason;
-  const int64_t widest = problem.keys.paging ? kLargestDecodedHeadDim : kLargestHeadDim;
-  if (std::max(problem.head_dim, problem.value_dim) > widest) {
-    return c10::str("the head dimensions of query and value must be at most ", widest,
-                    problem.keys.paging ? " with pages" : "", " on a GPU, got ", problem.head_dim,
-                    " and ", problem.value_dim);
+  if (std::max(problem.head_dim, problem.value_dim) > kLargestHeadDim) {
+    return c10::str("the head dimensions of query and value must be at most ", kLargestHeadDim,
+                    " on a GPU, got ", problem.head_dim, " and ", problem.value_dim);
   }
   if (std::max({problem.heads, problem.queries.size, problem.keys.size}) > kLargestExtent) {
     return c10::str("Hq, Sq and Sk must be at most ", kLargestExtent, " on a GPU, got ",
@@ -90,6 +88,32 @@ Choice choose(const Problem& problem, const Pass& pass, const Inventory& invento
   return {backend == Backend::Cpu ? Tier::Cpu : Tier::Reference};
 }
 
+Choice choose_write(const CacheWrite& write, std::optional<Backend> forced) {
+  if (forced == Backend::Reference) return {Tier::Reference};
+  if (!write.gpu) {
+    TORCH_CHECK(!forced, "sdpa_rocm: backend '", name_of(*forced),
+                "' was forced but cannot serve this call: the tensors are on the CPU");
+    return {Tier::Cpu};
+  }
+  const auto reason = architecture_refusal(*write.gpu);
+  TORCH_CHECK(!reason, "sdpa_rocm: ", *reason);
+  const at::Tensor &rows = write.key.rows, &cache = write.key.cache;
+  const int64_t value_dim = write.value.rows.defined() ? write.value.rows.size(2) : 0;
+  TORCH_CHECK(rows.size(2) > 0 && std::max(rows.size(2), value_dim) <= kLargestHeadDim,
+              "sdpa_rocm: the head dimension of key must be from 1 to ", kLargestHeadDim,
+              " on a GPU, and that of value at most that, got ", rows.size(2), " and ", value_dim);
+  TORCH_CHECK(
+      std::max({rows.size(0) * rows.size(1), cache.size(0), cache.size(2)}) <= kLargestExtent &&
+          write.slot_count() <= INT32_MAX,
+      "sdpa_rocm: T * Hk, the pages and the page size must be at most ", kLargestExtent,
+      " on a GPU, and the slots fewer than 2^31, got key ", rows.sizes(), " and key_cache ",
+      cache.sizes());
+  KernelSpec spec{&kind_named("write_cache"), rows.size(2), value_dim,
+                  short_name(rows.scalar_type())};
+  spec.pages = short_name(cache.scalar_type());
+  return {Tier::Portable, {spec}};
+}
+
 std::vector<Choice> every_choice(const Problem& problem, const Pass& pass) {
   // Each answer is taken out of the inventory, until one needs nothing that could be missing.
   std::vector<Choice> choices;
@@ -105,7 +129,8 @@ std::vector<Choice> every_choice(const Problem& problem, const Pass& pass) {
   const auto none = [](const Gpu&) { return std::make_shared<const Timings>(); };
   for (;;) {
     const Choice& last = choices.emplace_back(choose(problem, pass, {why_missing, file, none}));
-    const bool is_tuned = last.tier == Tier::Tuned && last.kernels[last.main].kind->tuned;
+    const bool is_tuned = std::ranges::any_of(
+        last.kernels, [](const KernelSpec& spec) { return spec.kind->tuned.has_value(); });
     if (!is_tuned && (last.tier != Tier::Asm || pass.forced)) return choices;
   }
 }

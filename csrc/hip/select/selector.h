@@ -3,6 +3,7 @@
 #pragma once
 
 #include "choice.h"
+#include "problem/caches.h"
 
 namespace sdpa_rocm {
 
@@ -15,6 +16,9 @@ Backend parse_backend(std::string_view name, std::string_view origin);
 // Throws with the reason if the forced backend, or else every backend, refuses. In backward the
 // generated kernels stand in for a forced ASM backend.
 Choice choose(const Problem& problem, const Pass& pass, const Inventory& inventory);
+
+// AITER's files have no kernel for it, so there too the generated one stands in.
+Choice choose_write(const CacheWrite& write, std::optional<Backend> forced);
 
 // Each choice that some installation would get, the best first.
 std::vector<Choice> every_choice(const Problem& problem, const Pass& pass);

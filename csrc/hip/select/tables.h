@@ -35,11 +35,16 @@ enum class GridRule {
 
 using Names = std::vector<std::string>;
 
+struct Splitting {
+  Names chips;
+  int64_t rows, residents, balancing, shortest;
+};
+
 struct Tuned {
   Names chips, dtypes, features, scorings, before, after;
   std::vector<std::pair<int64_t, int64_t>> head_dims;
   int64_t fewest_rows, fewest_keys, most_keys, most_visible, slow_bias_dim;
-  bool adds_dq;
+  bool adds_dq, is_latent;
 };
 
 struct Kind {
@@ -48,6 +53,7 @@ struct Kind {
   bool is_over_keys, is_backward;
   bool depends_on_rows, depends_on_scores, depends_on_bias, depends_on_extras;
   std::optional<Tuned> tuned;
+  std::vector<Splitting> splittings;
 };
 
 struct Cost {

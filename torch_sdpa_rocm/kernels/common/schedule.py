@@ -7,6 +7,7 @@ import triton.language as tl
 
 from ..arguments import Batch, Grid, Rows, RowValues, Shape
 from .seqlens import Sequence, bottom_right_sequence, packed_info, padded_sequence, paged_info
+from .step import CHUNK_TILES, owner_in, total_of
 from .tiles import Matrix, matrix_of
 
 
@@ -72,25 +73,37 @@ def tiles_per_head(shape: Shape, OF_KEYS: tl.constexpr, C: tl.constexpr) -> tl.t
 
 
 @triton.jit
+def work_per_head(batch: Batch, OF_KEYS: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    """A step has tiles only for its chunks. Its grid may be larger, and the rest has no tile."""
+    if C.packed and C.paged:
+        return total_of(batch, CHUNK_TILES)
+    else:
+        return tiles_per_head(batch.shape, OF_KEYS, C)
+
+
+@triton.jit
 def work_tile_at(
     index: tl.tensor, batch: Batch, grid: Grid, OF_KEYS: tl.constexpr, C: tl.constexpr
 ) -> WorkTile:
     """If causal, the last rows and the first keys take longest, so those go first."""
     shape = batch.shape
     heads = shape.heads // shape.heads_per_key_head if OF_KEYS else shape.heads
-    tiles = tiles_per_head(shape, OF_KEYS, C)
+    tiles = work_per_head(batch, OF_KEYS, C)
     groups = grid.xcds if C.chip.is_amd else C.head_groups
     element, head, tile = _locate_tile(index, grid, heads, tiles, not OF_KEYS, groups)
     if C.packed:
-        offsets = batch.keys.offsets if OF_KEYS else batch.queries.offsets
-        run = _owner_of_slot(offsets, shape.batch, tile, C.tile_rows)
+        if C.paged:
+            run, tile = owner_in(batch, CHUNK_TILES, tile)
+        else:
+            offsets = batch.keys.offsets if OF_KEYS else batch.queries.offsets
+            run = _owner_of_slot(offsets, shape.batch, tile, C.tile_rows)
         number, is_live = run - 1, (run > 0) & (run < shape.batch - 1)
         queries = packed_info(batch.queries, run, is_live)
         if C.paged:
             keys = paged_info(batch.keys, shape.keys, number, is_live)
         else:
             keys = packed_info(batch.keys, run, True)
-        tile -= (keys.offset if OF_KEYS else queries.offset) // C.tile_rows + run
+            tile -= (keys.offset if OF_KEYS else queries.offset) // C.tile_rows + run
         sequence = bottom_right_sequence(queries, keys, batch)
         extents = queries.offset, queries.size, keys.offset, keys.size
     else:

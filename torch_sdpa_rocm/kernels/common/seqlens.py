@@ -1,6 +1,6 @@
 """Where a sequence's queries and keys lie, and which keys each of its rows sees.
 
-Each side is dense, padded or packed by itself. Paged keys are padded ones, and `decode/cache.py`
+Each side is dense, padded or packed by itself. Paged keys are padded ones, and `pages.py`
 finds their pages.
 """
 

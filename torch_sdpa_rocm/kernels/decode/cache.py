@@ -7,13 +7,13 @@ import triton.language as tl
 
 from ..arguments import BlockTable, Cache, HeadScale
 from ..common.bounds import KeySpan
-from ..common.seqlens import load_int64
+from ..common.pages import find_keys
 from ..common.tiles import tile_width
 
 FLOAT32_BIAS = tl.constexpr(127)
 
 
-class Slots(NamedTuple):
+class Places(NamedTuple):
     """Where each key of a tile is stored. Without pages, a batch element is one page."""
 
     page: tl.tensor
@@ -24,19 +24,9 @@ class Slots(NamedTuple):
 
 
 @triton.jit
-def _page_of(table: BlockTable, batch: tl.tensor, keys: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """-1 for a key past the end, or a page out of range."""
-    address = table.data + batch * table.batch_stride + (keys >> table.shift) * table.stride
-    entries = load_int64(address, table.words, keys < end)
-    return tl.where((keys < end) & (entries >= 0) & (entries < table.pages), entries, -1).to(
-        tl.int32
-    )
-
-
-@triton.jit
-def find_slots(
+def find_places(
     table: BlockTable, batch: tl.tensor, first_key: tl.tensor, span: KeySpan, C: tl.constexpr
-) -> Slots:
+) -> Places:
     """Each run of `C.key_alignment` keys lies in one page, and needs one look at the table."""
     offsets, end = tl.arange(0, C.tile_keys), span.end
     if C.key_alignment == 1:
@@ -45,21 +35,20 @@ def find_slots(
         # The first run may begin behind the window. Unsigned, one comparison tests both ends.
         from_first = (offsets + (first_key - span.first)).to(tl.uint32)
         exists = from_first < (end - span.first).to(tl.uint32)
-    in_page = (1 << table.shift) - 1
     if not C.paged:
-        slots = Slots(batch, first_key, offsets, exists)
+        places = Places(batch, first_key, offsets, exists)
     elif C.key_alignment == 1:
-        pages = _page_of(table, batch, first_key + offsets, end)
-        slots = Slots(pages, (first_key + offsets) & in_page, offsets * 0, pages >= 0)
+        pages, in_page = find_keys(table, batch, first_key + offsets, end)
+        places = Places(pages, in_page, offsets * 0, pages >= 0)
     else:
         pages, starts = offsets * 0, offsets * 0
         for run in tl.static_range(offsets.shape[0] // C.key_alignment):
-            key = first_key + run * C.key_alignment
+            page, start = find_keys(table, batch, first_key + run * C.key_alignment, end)
             is_this_run = offsets // C.key_alignment == run
-            pages = tl.where(is_this_run, _page_of(table, batch, key, end), pages)
-            starts = tl.where(is_this_run, key & in_page, starts)
-        slots = Slots(pages, starts, offsets % C.key_alignment, exists & (pages >= 0))
-    return slots
+            pages = tl.where(is_this_run, page, pages)
+            starts = tl.where(is_this_run, start, starts)
+        places = Places(pages, starts, offsets % C.key_alignment, exists & (pages >= 0))
+    return places
 
 
 @triton.jit
@@ -88,18 +77,18 @@ def _widen(tile: tl.tensor, DTYPE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _row_addresses(cache: Cache, head: tl.tensor, slots: Slots) -> tl.tensor:
-    offsets = slots.page * cache.page_stride + slots.run_start * cache.row_stride
-    return cache.data + (head * cache.head_stride + slots.in_run * cache.row_stride) + offsets
+def _row_addresses(cache: Cache, head: tl.tensor, places: Places) -> tl.tensor:
+    offsets = places.page * cache.page_stride + places.run_start * cache.row_stride
+    return cache.data + (head * cache.head_stride + places.in_run * cache.row_stride) + offsets
 
 
 @triton.jit
 def _load_rows(
-    rows: tl.tensor, slots: Slots, COLUMNS: tl.constexpr, WIDTH: tl.constexpr
+    rows: tl.tensor, places: Places, first: tl.tensor, COLUMNS: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    columns = tl.arange(0, COLUMNS)[None, :]
-    mask = slots.exists[:, None]
-    if COLUMNS > WIDTH:
+    columns = first + tl.arange(0, COLUMNS)[None, :]
+    mask = places.exists[:, None]
+    if WIDTH % COLUMNS != 0:
         mask &= columns < WIDTH
     return tl.load(rows[:, None] + columns, mask, 0)
 
@@ -108,26 +97,28 @@ def _load_rows(
 def read_rows(
     cache: Cache,
     head: tl.tensor,
-    slots: Slots,
+    places: Places,
+    first_column: tl.tensor,
+    COLUMNS: tl.constexpr,
     WIDTH: tl.constexpr,
     DTYPE: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tensor:
     """Keys that do not exist read as zeros."""
-    rows = _row_addresses(cache, head, slots)
-    return _widen(_load_rows(rows, slots, tile_width(WIDTH), WIDTH), DTYPE, C)
+    rows = _row_addresses(cache, head, places)
+    return _widen(_load_rows(rows, places, first_column, COLUMNS, WIDTH), DTYPE, C)
 
 
 @triton.jit
 def read_value_pairs(
-    cache: Cache, head: tl.tensor, slots: Slots, DTYPE: tl.constexpr, C: tl.constexpr
+    cache: Cache, head: tl.tensor, places: Places, DTYPE: tl.constexpr, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The even and the odd columns of fp8 values.
 
     Values are transposed on their way to the matrix unit, which is fast only for 16-bit elements.
     """
-    rows = tl.multiple_of(_row_addresses(cache, head, slots).to(tl.pointer_type(tl.int16)), 16)
-    pairs = _load_rows(rows, slots, tile_width(C.value_dim) // 2, C.value_dim // 2)
+    rows = tl.multiple_of(_row_addresses(cache, head, places).to(tl.pointer_type(tl.int16)), 16)
+    pairs = _load_rows(rows, places, 0, tile_width(C.value_dim) // 2, C.value_dim // 2)
     return _widen(pairs.to(tl.int8), DTYPE, C), _widen((pairs >> 8).to(tl.int8), DTYPE, C)
 
 

@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/zeros.h>
 
@@ -9,6 +10,7 @@
 #include <mutex>
 
 #include "backends/backends.h"
+#include "problem/call.h"
 #include "problem/per_batch.h"
 
 namespace sdpa_rocm {
@@ -93,9 +95,17 @@ Sequences sequences_of(const Problem& problem) {
   const auto& [left, right, bottom_right] = problem.band;
 
   const auto origin_and_length = [&](const Seqlens& side) {
-    if (!side.is_packed())
-      return std::pair{constant(0), clamped(side.lengths, side.size, side.size)};
-    const at::Tensor offsets = side.offsets.to(at::kLong);
+    if (!side.is_packed()) {
+      const at::Tensor lengths = clamped(side.lengths, side.size, side.size);
+      if (!problem.queries.is_packed()) return std::pair{constant(0), lengths};
+      // A step's keys lie in pages, or else were gathered from them into equal shares.
+      const int64_t share = side.paging ? 0 : side.size / std::max<int64_t>(problem.sequences(), 1);
+      return std::pair{at::arange(-1, problem.runs() - 1, lengths.options()).mul_(share),
+                       at::constant_pad_nd(lengths, {1, 1})};
+    }
+    const at::Tensor offsets =
+        (side.offsets.defined() ? side.offsets : partition(side.raw_offsets, side.size, device))
+            .to(at::kLong);
     return std::pair{offsets.slice(0, 0, -1), offsets.diff()};
   };
   const auto [query_origin, query_length] = origin_and_length(problem.queries);

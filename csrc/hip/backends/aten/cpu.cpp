@@ -80,7 +80,9 @@ void visit_run(const Problem& problem, Range numbers, const Sequence& sequence, 
   if (query_length == 0 || seen.begin >= seen.end) return;
   const Range batch = problem.queries.is_packed() ? Range{0, 1} : numbers;
   const at::ScalarType type = accumulation_type(problem);
-  const auto [key, value] = keys_and_values(problem, {batch, {}, seen + key_origin});
+  const auto [key, value] = keys_and_values(
+      problem,
+      {problem.keys.paging ? numbers + -problem.first_sequence() : batch, {}, seen + key_origin});
 
   for (int64_t row = 0; row < query_length; row += kRowsPerBlock) {
     const Range rows{row, std::min(row + kRowsPerBlock, query_length)};

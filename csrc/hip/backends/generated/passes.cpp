@@ -19,10 +19,13 @@ bool run_generated(const Problem& problem, const Choice& choice, const Results& 
           : at::empty(results.logsumexp.sizes(), results.logsumexp.options());
   KernelLaunch launch(problem);
   launch.add_results({output, logsumexp, results.residual});
-  if (main.kind().grid == GridRule::Splits) {
-    launch.add_caches(main, choice.splits);
-  } else {
-    launch.add_inputs();
+  const auto decode = std::ranges::find(plans, GridRule::Splits,
+                                        [](const auto& plan) { return plan->kind().grid; });
+  decode != plans.end() || problem.keys.paging ? launch.add_caches() : launch.add_inputs();
+  if (problem.is_step()) {
+    launch.add_step(**decode, decode->get() == &main ? nullptr : &main, choice.step);
+  } else if (decode != plans.end()) {
+    launch.add_splits(main, choice.splits);
   }
   launch.add_schedule(main, choice.ranks);
   launch.run(plans);
