@@ -9,8 +9,8 @@ from torch import Tensor
 from .runners import (
     NotApplicable,
     Runner,
-    offsets,
     on_packed,
+    on_packed_queries,
     on_transposed,
     shuffled_pages,
     takes_only,
@@ -79,15 +79,14 @@ def aiter_unified(inputs: Inputs) -> Runner:
 
     shape = inputs.workload
     key, value, table = shuffled_pages(inputs, heads_first=False)
-    starts = offsets(inputs.query_lengths)
 
-    def run(query: Tensor, *_: Tensor) -> Tensor:
+    def run(query: Tensor, starts: Tensor) -> Tensor:
         output = torch.empty_like(query)
         unified_attention(
-            query.flatten(0, 1),
+            query,
             key,
             value,
-            output.flatten(0, 1),
+            output,
             cu_seqlens_q=starts,
             max_seqlen_q=shape.rows,
             seqused_k=inputs.key_lengths,
@@ -103,4 +102,4 @@ def aiter_unified(inputs: Inputs) -> Runner:
         )
         return output
 
-    return on_transposed(run, inputs)
+    return on_packed_queries(run, inputs)

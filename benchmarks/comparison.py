@@ -32,7 +32,7 @@ class Pass:
 class Comparison:
     def __init__(self, timed: Pass, workload: Workload, device: torch.device) -> None:
         self._dropout, self._device = workload.dropout, device
-        self._is_packed = workload.given_as == "packed"
+        self._is_packed = workload.given_as in ("packed", "pages")
         self._task = self._exact = timed.task(workload, device)
         if workload.dropout:  # Each contender draws its own mask, so it is checked without one too.
             self._exact = timed.task(replace(workload, dropout=0.0), device)

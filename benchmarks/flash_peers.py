@@ -7,7 +7,15 @@ from typing import Any
 
 from torch import Tensor
 
-from .runners import NotApplicable, Runner, on_packed, on_transposed, shuffled_pages, takes_only
+from .runners import (
+    NotApplicable,
+    Runner,
+    on_packed,
+    on_packed_queries,
+    on_transposed,
+    shuffled_pages,
+    takes_only,
+)
 from .workloads import Inputs
 
 
@@ -67,10 +75,10 @@ def flash_4(inputs: Inputs) -> Runner:
 
 
 def flash_4_in_place(inputs: Inputs) -> Runner:
-    """On the padded batch or the pages that we are given."""
+    """On the padded batch that we are given."""
     shape = inputs.workload
-    if shape.given_as == "packed" or not (shape.padded or shape.given_as == "pages"):
-        raise NotApplicable("nothing is padded or paged")
+    if shape.given_as == "packed" or not shape.padded:
+        raise NotApplicable("nothing is padded")
     varlen = partial(
         _flash_4("flash_attn_varlen_func", inputs),
         seqused_q=None if shape.queries else inputs.query_lengths,
@@ -78,7 +86,16 @@ def flash_4_in_place(inputs: Inputs) -> Runner:
         max_seqlen_q=shape.rows,
         max_seqlen_k=shape.length,
     )
-    if shape.given_as != "pages":
-        return on_transposed(varlen, inputs)
+    return on_transposed(varlen, inputs)
+
+
+def flash_4_paged(inputs: Inputs) -> Runner:
+    varlen, shape = _flash_4("flash_attn_varlen_func", inputs), inputs.workload
     key, value, table = shuffled_pages(inputs, heads_first=False)
-    return on_transposed(lambda query, *_: varlen(query, key, value, page_table=table), inputs)
+    options = {"max_seqlen_q": shape.rows, "max_seqlen_k": shape.length, "page_table": table}
+    return on_packed_queries(
+        lambda query, starts: varlen(
+            query, key, value, cu_seqlens_q=starts, seqused_k=inputs.key_lengths, **options
+        ),
+        inputs,
+    )

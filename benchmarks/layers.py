@@ -22,13 +22,8 @@ LAYERS = (
     replace(_PADDED_CAUSAL, name="model-dense-mask", given_as="mask"),
     replace(_PADDED_CAUSAL, name="model-dense-mask-rows", given_as="mask", masks_rows=True),
     replace(_PADDED_CAUSAL, name="model-packed", batch=16, given_as="packed"),
-    Workload("serve-chunk-1k", 4, 32, 8, 8192, 128, causal=True, queries=1024, given_as="pages"),
 )
-JOBS = [
-    (timed, layer)
-    for layer in LAYERS
-    for timed in ((FORWARD,) if layer.given_as == "pages" else (FORWARD, BACKWARD))
-]
+JOBS = [(timed, layer) for layer in LAYERS for timed in (FORWARD, BACKWARD)]
 
 if __name__ == "__main__":
     harness.main("layers", __doc__, JOBS)

@@ -7,7 +7,7 @@ import torch
 
 import torch_sdpa_rocm
 
-from .runners import Runner, on_packed, shuffled_pages, visible_keys
+from .runners import Runner, on_packed, on_packed_queries, shuffled_pages, visible_keys
 from .workloads import Inputs
 
 OURS = "sdpa_rocm"
@@ -22,10 +22,30 @@ def ours_paged(dtype: torch.dtype, inputs: Inputs) -> Runner:
     return Runner(lambda: call()[0])
 
 
+def ours_on_a_step(dtype: torch.dtype, inputs: Inputs) -> Runner:
+    shape = inputs.workload
+    key, value, table = shuffled_pages(inputs)
+    key = key.to(dtype)
+    value = key[..., : shape.value_dim] if shape.latent else value.to(dtype)
+
+    def attend(query: torch.Tensor, starts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return torch_sdpa_rocm.paged_attention(
+            query,
+            key,
+            value,
+            table,
+            inputs.key_lengths,
+            cu_seqlens_q=starts,
+            max_seqlen_q=shape.rows,
+        )
+
+    return on_packed_queries(attend, inputs)
+
+
 def ours(inputs: Inputs) -> Runner:
     shape = inputs.workload
     if shape.given_as == "pages":
-        return ours_paged(shape.dtype, inputs)
+        return ours_on_a_step(shape.dtype, inputs)
     options: dict[str, Any] = {
         "is_causal": shape.causal,
         "window_left": shape.window_left,

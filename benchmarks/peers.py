@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend
 
 from .aiter_peers import aiter_flash, aiter_paged, aiter_unified
 from .cudnn_peer import cudnn_given_lengths
-from .flash_peers import flash_3, flash_3_on_a_cache, flash_4, flash_4_in_place
+from .flash_peers import flash_3, flash_3_on_a_cache, flash_4, flash_4_in_place, flash_4_paged
 from .ours import OURS, ours
 from .pytorch_peers import flex, packed_flash, stock_sdpa
 from .runners import Contender
@@ -35,6 +35,12 @@ DECODE_PEERS: dict[str, dict[str, Contender]] = {
     "cpu": {},
     "amd": {"AITER, paged": aiter_paged, "AITER's Triton, paged": aiter_unified},
     "nvidia": {"FlashAttention-3, in place": flash_3_on_a_cache},
+}
+SERVING_PEERS: dict[str, dict[str, Contender]] = {
+    "cpu": {},
+    "amd": {"AITER's Triton, paged": aiter_unified},
+    # FlashAttention-3's wheel is built without pages, so it gets the keys end to end.
+    "nvidia": {"FlashAttention-4, paged": flash_4_paged, "FlashAttention-3, no pages": flash_3},
 }
 
 

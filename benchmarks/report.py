@@ -19,6 +19,7 @@ SECTIONS = {
     "layers": "Layers of real models",
     "sweep": "Other shapes",
     "decode": "Decode",
+    "serve": "Serving",
     "models": "Whole models",
 }
 PLOTTED = ("forward", "backward", "decode")
@@ -102,7 +103,7 @@ def _table_of_all_contenders(results: Results) -> Table:
 
 def table(results: Results) -> str:
     name = results["benchmark"]
-    make = _table_of_all_contenders if name in PLOTTED else _table_of_both_passes
+    make = _table_of_all_contenders if name in (*PLOTTED, "serve") else _table_of_both_passes
     rows = _model_table(results) if name == "models" else make(results)
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
@@ -138,6 +139,8 @@ def _notes(results: Results) -> str:
     if times := results.get("host_microseconds"):
         host = ", ".join(f"{name} {us:.1f} µs" for name, us in times.items())
         lines += ["", f"Host time of a warm tiny call: {host}."]
+    if rate := results.get("copy_rate"):
+        lines += ["", f"A copy on the device moves {rate:.3g} TB/s."]
     if peaks := results.get("peak_bytes"):
         memory = ", ".join(f"{size / 2**20:.0f} MiB at S {rows}" for rows, size in peaks.items())
         lines += ["", f"Peak memory of a forward and backward pass: {memory}."]

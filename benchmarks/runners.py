@@ -12,8 +12,7 @@ from torch import Tensor
 
 from .workloads import Inputs
 
-PAGE_SIZE = 16
-FEATURES = ("dropout", "bias", "softcap", "window_left", "sinks")
+FEATURES = ("dropout", "bias", "softcap", "window_left", "sinks", "latent")
 
 
 @dataclass(frozen=True)
@@ -82,12 +81,19 @@ def on_packed(function: Callable[..., Tensor | Sequence[Tensor]], inputs: Inputs
     return Runner(partial(_output_of, function, *packed, *starts, *longest), packed, rows, keys)
 
 
+def on_packed_queries(function: Callable[..., Tensor | Sequence[Tensor]], inputs: Inputs) -> Runner:
+    """`function` takes q and its offsets, and has the keys and values."""
+    rows = _packed_layout(inputs.live_rows())
+    query, starts = rows.pack(inputs.query), offsets(inputs.query_lengths)
+    return Runner(partial(_output_of, function, query, starts), rows=rows)
+
+
 def shuffled_pages(inputs: Inputs, heads_first: bool = True) -> tuple[Tensor, Tensor, Tensor]:
     """K and V as `[pages, Hk, page_size, D]`, or `[pages, page_size, Hk, D]`, and their table."""
-    batch, _, keys, _ = inputs.key.shape
-    order = torch.randperm(batch * keys // PAGE_SIZE, device=inputs.key.device)
+    (batch, _, keys, _), page_size = inputs.key.shape, inputs.workload.page_size
+    order = torch.randperm(batch * keys // page_size, device=inputs.key.device)
     key, value = (
-        tensor.unflatten(2, (-1, PAGE_SIZE))
+        tensor.unflatten(2, (-1, page_size))
         .movedim(1, 2 if heads_first else 3)
         .flatten(0, 1)[order]
         .contiguous()

@@ -42,6 +42,9 @@ class Workload:
     # How our operator learns of the sequences. Each peer is told in the way that suits it.
     given_as: Literal["lengths", "mask", "packed", "pages"] = "lengths"
     masks_rows: bool = False  # Else our mask hides only keys, and padded rows are computed.
+    page_size: int = 16
+    single_tokens: int = 0  # So many sequences have one query. The others are then not padded.
+    latent: bool = False  # V is the first columns of K.
 
     @property
     def decode(self) -> bool:
@@ -53,7 +56,8 @@ class Workload:
 
     @property
     def unit(self) -> str:
-        return "TB/s" if self.decode else "TFLOP/s"
+        """With many heads to a key, decode too is bound by its products."""
+        return "TB/s" if self.decode and self.heads < 64 * self.key_heads else "TFLOP/s"
 
     def shrunk(self) -> "Workload":
         """The window and the cap shrink too, so that a contender that ignores them is caught."""
@@ -64,6 +68,7 @@ class Workload:
             heads=self.heads // self.key_heads * 2,
             key_heads=2,
             length=length,
+            single_tokens=min(self.single_tokens, 2),
             queries=self.queries and min(self.queries, 64),
             softcap=self.softcap and 1.0,
             window_left=self.window_left and 15,
@@ -119,8 +124,9 @@ class Inputs:
         shape = self.workload
         dims = self.key.shape[3] + self.value.shape[3]
         keys = self.key_lengths.long()[:, None]
-        if shape.decode:
-            return shape.key_heads * dims * self.key.element_size() * float(keys.sum())
+        if shape.unit == "TB/s":
+            stored = shape.head_dim if shape.latent else dims
+            return shape.key_heads * stored * self.key.element_size() * float(keys.sum())
         rows = torch.arange(shape.rows, device=keys.device)
         seen = keys - self.query_lengths[:, None] + rows + 1 if shape.causal else keys
         if shape.window_left is not None:
@@ -149,15 +155,24 @@ def make_inputs(shape: Workload, device: torch.device) -> Inputs:
     random = partial(torch.randn, dtype=shape.dtype, device=device)
     lengths = torch.full([shape.batch], shape.length)
     if shape.padded:
-        lengths = padded_lengths(shape.batch, shape.length, shape.lengths)
+        count = shape.single_tokens or shape.batch
+        lengths[:count] = padded_lengths(count, shape.length, shape.lengths)
     lengths = lengths.to(device, torch.int32)
+    rows = torch.full_like(lengths, shape.queries) if shape.queries else lengths
+    rows[: shape.single_tokens] = 1
     value_dim = shape.value_dim or shape.head_dim
+    query = _stored(shape, random, shape.rows, shape.heads, shape.head_dim)
+    key = _stored(shape, random, shape.length, shape.key_heads, shape.head_dim)
+    if shape.latent:
+        value = key[..., :value_dim]
+    else:
+        value = _stored(shape, random, shape.length, shape.key_heads, value_dim)
     return Inputs(
         shape,
-        query=_stored(shape, random, shape.rows, shape.heads, shape.head_dim),
-        key=_stored(shape, random, shape.length, shape.key_heads, shape.head_dim),
-        value=_stored(shape, random, shape.length, shape.key_heads, value_dim),
-        query_lengths=torch.full_like(lengths, shape.queries) if shape.queries else lengths,
+        query=query,
+        key=key,
+        value=value,
+        query_lengths=rows,
         key_lengths=lengths,
         bias=random(1, shape.heads, shape.rows, shape.length) if shape.bias else None,
         sinks=torch.randn(shape.heads, device=device) if shape.sinks else None,

@@ -19,7 +19,12 @@ from torch_sdpa_rocm.testing import emulate
 from torch_sdpa_rocm.testing._emulation import WAVE_ORDERS
 
 pytest.register_assert_rewrite(
-    "support.checks", "support.packing", "support.pages", "support.models", "support.steps"
+    "support.checks",
+    "support.packing",
+    "support.pages",
+    "support.models",
+    "support.steps",
+    "support.server",
 )
 
 settings.register_profile(

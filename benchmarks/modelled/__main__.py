@@ -18,13 +18,14 @@ from torch_sdpa_rocm.kernels.chips import AMD_ARCHITECTURES
 from torch_sdpa_rocm.testing._cycle_model import describe_timing
 
 from ..layers import LAYERS
+from ..serve import STEPS
 from ..workloads import WORKLOADS, Workload
 from . import contenders, validation
 from .costs import write_costs
 from .passes import OUR_GUARDS, Pass
 from .ratios import RATIOS
 
-BY_NAME = {workload.name: workload for workload in (*WORKLOADS, *LAYERS)}
+BY_NAME = {workload.name: workload for workload in (*WORKLOADS, *LAYERS, STEPS[0])}
 CONTENDERS = {"aiter": contenders.aiter, "ours": contenders.ours, "portable": contenders.portable}
 PASSES = ("forward", "backward")
 

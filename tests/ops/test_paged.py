@@ -256,7 +256,7 @@ def test_refusals(name, change, complaint):
 
 def test_pages_without_slots_are_refused():
     call = paged_call()
-    with pytest.raises(RuntimeError, match="the page size, .* must be at least 1"):
+    with pytest.raises(RuntimeError, match=r"the page size, .* must be at least 1"):
         paged_attention(
             **call | {name: call[name][:, :, :0] for name in ("key_cache", "value_cache")}
         )

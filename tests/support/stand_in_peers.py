@@ -74,6 +74,18 @@ def gathered(table, *caches):
     return [cache[table.long()].flatten(1, 2).contiguous() for cache in caches]
 
 
+def attend_to_pages(a, table, **options):
+    """With packed queries."""
+    assert a.cu_seqlens_q.dtype == torch.int32 and a.cu_seqlens_q.diff().max() <= a.max_seqlen_q
+    assert a.seqused_k.max() <= a.max_seqlen_k
+    queries = a.q.split(a.cu_seqlens_q.diff().tolist())
+    parts = [
+        attend(q[None], k[None, :length], v[None, :length], a.causal, **options)[0]
+        for q, k, v, length in zip(queries, *gathered(table, a.k, a.v), a.seqused_k, strict=True)
+    ]
+    return torch.cat(parts)
+
+
 def aiter_results(a, output):
     if a.q.requires_grad:
         assert a.return_lse
@@ -137,9 +149,7 @@ def aiter_paged(a):
 )
 def aiter_unified(a):
     assert a.causal and a.softmax_scale == a.q.shape[2] ** -0.5
-    assert a.cu_seqlens_q.diff().eq(a.max_seqlen_q).all() and a.seqused_k.max() <= a.max_seqlen_k
-    tensors = a.q.unflatten(0, (-1, a.max_seqlen_q)), *gathered(a.block_table, a.k, a.v)
-    a.out.copy_(attend(*tensors, True, a.window_size[0], a.softcap, keys=a.seqused_k).flatten(0, 1))
+    a.out.copy_(attend_to_pages(a, a.block_table, left=a.window_size[0], softcap=a.softcap))
 
 
 FA3_OPTIONS = (
@@ -190,10 +200,11 @@ def fa4_dense(a):
 def fa4_varlen(a):
     assert a.qv is None
     options = {"left": a.window_size[0], "softcap": a.softcap, "sinks": a.learnable_sink}
+    if a.page_table is not None:
+        return attend_to_pages(a, a.page_table, **options), None
     if a.cu_seqlens_q is not None:
         return attend_packed(a, **options), None
-    caches = (a.k, a.v) if a.page_table is None else gathered(a.page_table, a.k, a.v)
-    return attend(a.q, *caches, a.causal, rows=a.seqused_q, keys=a.seqused_k, **options), None
+    return attend(a.q, a.k, a.v, a.causal, rows=a.seqused_q, keys=a.seqused_k, **options), None
 
 
 MODULES = {

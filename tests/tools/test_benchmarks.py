@@ -19,8 +19,9 @@ from benchmarks.decode import DECODE
 from benchmarks.forward import FORWARD
 from benchmarks.layers import JOBS, LAYERS
 from benchmarks.ours import OURS, ours
-from benchmarks.peers import DECODE_PEERS, PEERS
+from benchmarks.peers import DECODE_PEERS, PEERS, SERVING_PEERS
 from benchmarks.runners import NotApplicable
+from benchmarks.serve import SERVE, STEPS
 from benchmarks.whole_models import contenders, timing
 from benchmarks.whole_models.jobs import JOBS as MODEL_JOBS
 from benchmarks.workers import Lost, Worker
@@ -242,7 +243,7 @@ def test_stock_sdpa():
 
 def test_flex_attention(monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
-    names = ["model-bias", "model-softcap-256", "model-window-sinks", "serve-chunk-1k"]
+    names = ["model-bias", "model-softcap-256", "model-window-sinks"]
     assert not left_out(PEERS["nvidia"]["FlexAttention"], [(FORWARD, SHAPES[n]) for n in names])
 
 
@@ -270,9 +271,33 @@ def test_flash_attention_4(stand_ins):
     jobs = PREFILL_JOBS + DECODE_JOBS
     absent = both_passes("dropout", "bias")
     assert left_out(PEERS["nvidia"]["FlashAttention-4, packed"], jobs) == absent
-    jobs = [job for job in jobs if job[1].padded or job[1].given_as == "pages"]
+    jobs = [job for job in jobs if job[1].padded]
     in_place = PEERS["nvidia"]["FlashAttention-4, in place"]
     assert left_out(in_place, jobs) == absent | both_passes("packed")
+
+
+@pytest.mark.parametrize(
+    "peer", [*SERVING_PEERS["amd"].values(), *SERVING_PEERS["nvidia"].values()]
+)
+def test_the_peers_of_a_server_take_all_but_mla(stand_ins, peer):
+    absent = left_out(peer, [(SERVE, step) for step in STEPS])
+    assert absent == {"serve-mla-16 serve", "serve-mla-128 serve"}
+
+
+def test_the_steps_of_a_server(tmp_path):
+    result = dry_run("benchmarks.serve", tmp_path)
+    assert result.returncode == 0, result.stderr
+    rows = rows_of(tmp_path, "serve")
+    assert [list(row["rates"]) for row in rows] == [[OURS, f"{OURS}, fp8"]] * len(STEPS)
+    assert [row["unit"] for row in rows[-2:]] == ["TB/s", "TFLOP/s"]
+    assert "A copy on the device moves" in (tmp_path / "serve.md").read_text()
+
+
+def test_a_mixed_step_counts_its_visible_scores_and_mla_its_keys_once():
+    mixed, mla = (make_inputs(STEPS[index].shrunk(), CPU) for index in (1, 3))
+    assert mixed.query_lengths.tolist() == [1, 1, 64]
+    assert mixed.useful_work() == 2 * 8 * 256 * (16 + 128 + sum(range(65, 129)))
+    assert mla.useful_work() == mla.key.nbytes
 
 
 @pytest.mark.parametrize("timed", [FORWARD, BACKWARD], ids=["forward", "backward"])

@@ -81,7 +81,7 @@ class Kind:
     # its "scores" (scale, soft cap, dropout, ALiBi), its "bias", and whether it has any "extras".
     depends_on: tuple[str, ...] = ("rows", "scores", "bias")
     bundled_by: str = ""  # the options of `precompile` that it needs, and its spec does not show
-    # Of a decode kernel, by rising rows. The first that holds a key head's rows is used, or the last.
+    # Of a decode kernel, by rising rows. A call gets the first that holds its rows, or the last.
     splittings: tuple[Splitting, ...] = ()
 
     @property
@@ -195,7 +195,13 @@ _RECORDS = [
     Kind("bwd_round_dq", "amd.dq_accum:bwd_round_dq", "tiles", _MOVING, depends_on=_ROWS),
 
     Kind("fwd_hopper", "hopper.fwd:fwd_hopper", "queue", "fwd_hopper", _RESTORES_TANH,
-         tuned=replace(_ON_HOPPER, before=("open_queue",), slow_bias_dim=64)),
+         tuned=replace(_ON_HOPPER, features=(*FEATURES, "pages"), before=("open_queue",),
+                       slow_bias_dim=64)),
+    Kind("mla_hopper", "hopper.mla:mla_hopper", "splits",
+         replace(_MOVING, keys=64, stages=2, waves_per_simd=3),
+         tuned=replace(_ON_HOPPER, head_dims=(MLA_DIMS,), scorings=("scaled", "softcap"),
+                       features=("softcap", "sinks", "alibi", *PAGE_FEATURES), is_latent=True),
+         splittings=(Splitting(_HOPPER, 64, 1, 2),)),
     Kind("open_queue", "hopper.open_queue:open_queue", "ranks", replace(_MOVING, warps=1),
          depends_on=()),
     Kind("bwd_hopper", "hopper.bwd:bwd_hopper", "queue", "bwd_hopper", _HEAD_BY_HEAD,

@@ -262,8 +262,9 @@ const Kind& decode_kind_for(const Problem& problem, int64_t queries, const Inven
 Choice choose_generated(const Problem& problem, const Pass& pass, const Inventory& inventory) {
   if (is_empty(problem, pass)) return {Tier::Portable};
   const bool is_paged = problem.keys.paging.has_value();
-  const bool decodes =
-      !pass.is_backward && (suits_decode(problem) || (is_paged && has_few_long_tiles(problem)));
+  // The copy engine needs an address even for what it does not read.
+  const bool has_no_chunks = is_paged && (problem.key.size(0) == 0 || has_few_long_tiles(problem));
+  const bool decodes = !pass.is_backward && (suits_decode(problem) || has_no_chunks);
   const Kind* kind = decodes ? nullptr : tuned_kind_for(problem, pass, inventory);
   if (!kind && !decodes && !is_paged) return choose_portable(problem, pass);
   Choice choice = kind ? choose_tuned(*kind, problem, pass) : Choice{Tier::Tuned};

@@ -67,7 +67,7 @@ def _store_sums(
 def plan_step(batch: Batch, step: Step, C: tl.constexpr) -> None:
     """One workgroup writes the lists of `common/step.py`. A run's splits follow its length."""
     count, lanes = batch.shape.batch, tl.arange(0, C.tile_rows)
-    reached, work = count * 0, tl.zeros([C.tile_rows], tl.float32)
+    reached, work = count * 0, tl.full([C.tile_rows], 0.0, tl.float32)
     for first in range(0, count, C.tile_rows):
         ends, rows, tiles, seen = _measure(first + lanes, reached, batch, step)
         reached = tl.max(ends)

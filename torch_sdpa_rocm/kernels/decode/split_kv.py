@@ -44,7 +44,7 @@ def _wide_products(
     query_rows: tl.tensor, cache: Cache, head: tl.tensor, places: Places, C: tl.constexpr
 ) -> tl.tensor:
     """As in `common/slices.py`, a head of over 256 is summed over runs of its columns."""
-    products = tl.zeros([C.tile_rows, C.tile_keys], tl.float32)
+    products = tl.full([C.tile_rows, C.tile_keys], 0.0, tl.float32)
     for first in tl.range(0, C.head_dim, WIDE_RUN, num_stages=1):
         queries = _load_queries(query_rows, first, WIDE_RUN, C)
         keys = read_rows(cache, head, places, first, WIDE_RUN, C.head_dim, queries.dtype, C)

@@ -109,7 +109,7 @@ def describe(
 
 
 @gluon.jit
-def _corner(described: Described, matrix: Matrix, column: gl.tensor) -> gl.tuple:
+def corner_of(described: Described, matrix: Matrix, column: gl.tensor) -> gl.tuple:
     """Puts the matrix's last row on the described tile's. An offset below 0 wraps round."""
     ROWS: gl.constexpr = described.descriptors[0].block_shape[2]
     row = ROWS - gl.minimum(gl.maximum(matrix.rows, 0), ROWS)
@@ -128,8 +128,18 @@ def start_load(
     PART: gl.constexpr = 0,
 ) -> None:
     """Of the matrix's first rows, and of zeros for those that it lacks."""
-    corner = _corner(source, matrix, PART * source.descriptors[0].block_shape[3])
+    corner = corner_of(source, matrix, PART * source.descriptors[0].block_shape[3])
     _start_load(source.descriptors[PART], corner, filled, tile)
+
+
+@gluon.jit
+def start_load_at(
+    source: Described,
+    corner: gl.tuple,
+    filled: gl.shared_memory_descriptor,
+    tile: gl.shared_memory_descriptor,
+) -> None:
+    _start_load(source.descriptors[0], corner, filled, tile)
 
 
 @gluon.jit
@@ -148,7 +158,7 @@ def start_store(
     PART: gl.constexpr = 0,
     column: gl.tensor = 0,
 ) -> None:
-    _start_store(target.descriptors[PART], _corner(target, matrix, column), tile)
+    _start_store(target.descriptors[PART], corner_of(target, matrix, column), tile)
 
 
 @gluon.jit
@@ -159,7 +169,7 @@ def start_adding(
     PART: gl.constexpr,
     column: gl.tensor,
 ) -> None:
-    _start_adding(target.descriptors[PART], _corner(target, matrix, column), tile)
+    _start_adding(target.descriptors[PART], corner_of(target, matrix, column), tile)
 
 
 @gluon.jit

@@ -7,6 +7,7 @@ from ..arguments import (
     Alibi,
     Batch,
     BiasCells,
+    BlockTable,
     Dropout,
     Queue,
     Residual,
@@ -17,7 +18,7 @@ from ..arguments import (
 )
 from ..common.gluon_scores import Modifiers
 from ..common.mask import row_is_live
-from ..common.schedule import logsumexps_of_tile, query_rows, tiles_per_head
+from ..common.schedule import logsumexps_of_tile, query_rows, work_per_head
 from ..common.sinks import sink_of_head
 from .channel import along_lanes
 from .dependent_launch import await_earlier_kernel
@@ -37,7 +38,7 @@ from .scheduler import (
 @gluon.jit
 def _clear_padding(batch: Batch, cells: BiasCells, results: Results, C: gl.constexpr) -> None:
     await_earlier_kernel()
-    tiles = tiles_per_head(batch.shape, False, C)
+    tiles = work_per_head(batch, False, C)
     for index in range(gl.program_id(0), batch.grid.pairs * tiles, gl.num_programs(0)):
         queued = queued_tile_at(index, batch, cells, False, C)
         if is_empty(queued):
@@ -61,6 +62,7 @@ def fwd_hopper(
     query: Rows,
     key: Rows,
     value: Rows,
+    block_table: BlockTable,
     output: Rows,
     logsumexp: gl.tensor,
     residual: Residual,
@@ -81,7 +83,7 @@ def fwd_hopper(
         gl.warp_specialize(
             [
                 (compute_rows, (buffers, results, of, batch, 0, C)),
-                (load_tiles, (buffers, query, key, value, shape, C)),
+                (load_tiles, (buffers, query, key, value, block_table, shape, C)),
                 (schedule_tiles, (buffers.work_tiles, batch, bias_cells, queue, ORDER, False, C)),
                 (_clear_padding, (batch, bias_cells, results, C)),
             ],
@@ -93,7 +95,7 @@ def fwd_hopper(
             [
                 (compute_rows, (buffers, results, of, batch, 0, C)),
                 (compute_rows, (buffers, results, of, batch, 1, C)),
-                (load_tiles, (buffers, query, key, value, shape, C)),
+                (load_tiles, (buffers, query, key, value, block_table, shape, C)),
                 (schedule_tiles, (buffers.work_tiles, batch, bias_cells, queue, ORDER, False, C)),
                 (_clear_padding, (batch, bias_cells, results, C)),
             ],

@@ -24,6 +24,7 @@ from ..common.gluon_softmax import masked
 from .channel import await_filled, next_turn, release
 from .copy_engine import barrier, clear_rows_before, tile_in
 from .fwd_loader import GROUP_ROWS, Buffers, Feed
+from .fwd_pages import hide_runs, noted
 from .fwd_results import Results, finish_rows, store_output
 from .fwd_softmax import added, carried_over, scale_rows, start_running, weigh
 from .products import (
@@ -135,9 +136,9 @@ def compute_rows(
             if C.key_alignment > 1:
                 if padded_values > 0:
                     _clear_values_before(buffers, earlier_turn, padded_values, C)
-                padded_values = gl.where(
-                    exists(queued), queued.work.sequence.key_start - first_key, 0
-                )
+                # Pages may hold anything behind the window too.
+                first_kept = queued.span.first if C.paged else queued.work.sequence.key_start
+                padded_values = gl.where(exists(queued), first_kept - first_key, 0)
             if C.adds_bias:
                 is_read = exists(queued) & is_changed(queued.granules, first_key)
                 work = queued.work
@@ -153,10 +154,14 @@ def compute_rows(
             value_tile = tile_in(buffers.value.tiles[0], gl.maximum(value_slot, 0))
             used = unpacked(words, DTYPE, left_operand_layout(of_total))
             summed = warpgroup_mma(used, value_tile, total, use_acc=~total_is_new, is_async=True)
+            if C.paged:
+                missing = noted(buffers.notes[0], turn)
 
             scores = warpgroup_mma_wait(1, deps=[scores])
             release(buffers.key.ring, key_slot, exists(queued))
             scores = _modified(scores, bias, of, queued, own_rows, first_key, C)
+            if C.paged:
+                scores = hide_runs(scores, missing, columns)
             is_first = first_key == queued.span.begin
             # There are no registers for both the scores and two steps' weights.
             total, _ = warpgroup_mma_wait(0, deps=[summed, used])

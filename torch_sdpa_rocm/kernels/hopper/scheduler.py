@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from ..arguments import Batch, BiasCells, Queue
 from ..common.bias_cells import Granules, granules_of, shown_part
 from ..common.bounds import KeySpan, key_span, row_span
-from ..common.schedule import WorkTile, tiles_per_head, work_tile_at
+from ..common.schedule import WorkTile, work_per_head, work_tile_at
 from ..common.seqlens import Sequence
 from ..common.tiles import Matrix
 from ..constants import Constants
@@ -151,7 +151,7 @@ def schedule_tiles(
     # Backward's tiles wait for earlier ones, so none may belong to a workgroup yet to start.
     index = _take(queue) if OF_KEYS else gl.program_id(0)
     turn = index * 0
-    while index < batch.grid.pairs * tiles_per_head(batch.shape, OF_KEYS, C):
+    while index < batch.grid.pairs * work_per_head(batch, OF_KEYS, C):
         queued = queued_tile_at(ORDER(index, batch, C), batch, cells, OF_KEYS, C)
         if not is_empty(queued):
             phase = turn & 1
