@@ -32,6 +32,22 @@ def test_fp8(backend, cache):
 
 
 @pytest.mark.sampled
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e4m3fnuz], ids=str)
+def test_every_fp8_number(backend, dtype):
+    """With one key, the output is its value. A NaN spoils the whole row, so each has its own."""
+    numbers = torch.arange(256).to(torch.uint8).view(dtype)
+    finite = numbers.float().nan_to_num(0).repeat(3)[:576]
+    cache = torch.zeros(2, 1, 64, 576)
+    cache[:, 0, 0], cache[1, 0, 0, 7] = finite, torch.nan
+    cache, query = cache.to(dtype), torch.zeros(2, 16, 576, dtype=torch.bfloat16)
+    table, offsets = torch.arange(2)[:, None], torch.arange(3)
+    arguments = query, cache, cache[..., :512], table, torch.ones(2, dtype=torch.int32)
+    output, _ = paged_attention(*arguments, cu_seqlens_q=offsets, max_seqlen_q=1)
+    assert torch.equal(output[0].float(), finite[:512].expand(16, -1))
+    assert output[1, :, 7].isnan().all()
+
+
+@pytest.mark.sampled
 def test_fp16_a_window_sinks_alibi_and_a_soft_cap(backend):
     options = {"sinks": torch.randn(16), "alibi_slopes": torch.rand(3, 16) / 8, "softcap": 9.0}
     options |= {"window_left": 300, "dtype": torch.float16}

@@ -24,6 +24,11 @@ def test_single_tokens_are_split_by_their_own_lengths(backend):
 
 
 @pytest.mark.sampled
+def test_so_many_rows_are_split_that_each_is_joined_whole(backend):
+    check_step([16, 16, 9, 16], [300, 5, 700, 16], heads=(64, 2))
+
+
+@pytest.mark.sampled
 def test_more_rows_than_keys(backend):
     check_step([5, 140], [2, 30])
 
@@ -54,6 +59,12 @@ def test_fp8(backend, cache):
 )
 def test_wide_heads_with_values_of_their_own(backend, dims, dtype):
     check_step([1, 3], [300, 20], dims=dims, dtype=dtype)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("dims", [(64, 64), (72, 72), (192, 128), (256, 256)], ids=str)
+def test_chunks_of_other_head_sizes(backend, dims):
+    check_step([140, 1], [300, 50], dims=dims, window_left=200)
 
 
 @pytest.mark.sampled

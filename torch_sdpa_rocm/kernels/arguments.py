@@ -80,6 +80,7 @@ class Partials(NamedTuple):
 
     data: Floats
     splits: Int32  # of every sequence, unless the queries are packed
+    takes_whole_rows: Int32  # whether a workgroup that joins them does
 
 
 class Bias(NamedTuple):

@@ -104,12 +104,6 @@ def _glue_tiles(head_dim: int) -> Tiles:
     return replace(_MOVING, warps=1 if head_dim <= 64 else 2 if head_dim <= 128 else 4)
 
 
-def _combine_tiles(value_dim: int) -> Tiles:
-    """Columns, and splits. MLA has many rows, and so few splits."""
-    columns = 32 if value_dim <= 256 else 128
-    return replace(_MOVING, rows=columns, keys=2048 // columns, warps=1)
-
-
 _DQ, _DKDV = "portable.bwd_dq:bwd_dq", "portable.bwd_dkdv:bwd_dkdv"
 _AMD, _HOPPER = ("gfx942", "gfx950", "gfx1250"), ("sm_90",)
 _ROWS = ("rows",)
@@ -165,7 +159,8 @@ _RECORDS = [
          amd_options={"matrix_instr_nonkdim": 16},  # so that a wave can own 16 rows
          splittings=tuple(Splitting((chips,), rows, residents, 16)
                           for chips, residents in (("gfx", 8), ("sm", 2)) for rows in (16, 64))),
-    Kind("decode_combine", "decode.combine:decode_combine", "output_columns", _combine_tiles),
+    Kind("decode_combine", "decode.combine:decode_combine", "output_columns",
+         replace(_MOVING, rows=32, keys=64, warps=1)),  # columns, and splits
     Kind("plan_step", "decode.plan:plan_step", "single", replace(_MOVING, rows=128, warps=1),
          depends_on=(), bundled_by="--paged query"),
     Kind("write_cache", "decode.write_cache:write_cache", "tiles",

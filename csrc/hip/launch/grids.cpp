@@ -12,6 +12,7 @@ namespace {
 constexpr int64_t kWorkgroupsPerLaunch = 1 << 20;
 constexpr int64_t kQueueWords = 32;  // a cache line to itself
 constexpr int64_t kEndingsPerWorkgroup = 8;
+constexpr int64_t kCombinersPerUnit = 24;  // about as many as are resident
 
 int64_t tiles_in(int64_t extent, const Plan& plan) {
   return (extent + plan.shape.tile_rows - 1) / plan.shape.tile_rows;
@@ -134,14 +135,17 @@ void KernelLaunch::decode(const Plan& plan) {
 }
 
 void KernelLaunch::combine(const Plan& plan) {
-  int64_t rows = problem_.batch * problem_.queries.size;
+  const int64_t enough = kCombinersPerUnit * problem_.gpu->compute_units;
+  int64_t rows = problem_.batch * problem_.heads * problem_.queries.size;
   if (problem_.is_step()) {
-    // Each sequence's rows are taken in turns, by as many workgroups as it is likely to have rows.
-    const int64_t sequences = problem_.sequences();
+    // A sequence's rows are taken in turns, by as many workgroups as it is likely to have rows.
+    const int64_t one_each = problem_.sequences() * problem_.heads;
     const bool has_chunks = arguments.step.most_decoded == kMostDecodedQueries;
-    rows = sequences * (has_chunks ? 1 : (rows + sequences - 1) / sequences);
+    rows = one_each * (has_chunks ? 1 : (std::min(rows, enough) + one_each - 1) / one_each);
   }
-  launch(plan, tiles_in(rows * problem_.heads * plan.spec.tile_width(), plan));
+  const int64_t parts = tiles_in(rows * plan.spec.tile_width(), plan);
+  arguments.partials.takes_whole_rows = parts > enough;
+  launch(plan, parts > enough ? rows : parts);
 }
 
 void KernelLaunch::run_on_heads(const Plan& plan, int64_t heads, int64_t workgroups,

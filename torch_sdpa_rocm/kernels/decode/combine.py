@@ -19,15 +19,17 @@ def _combine_row(
     head: tl.tensor,
     row: tl.tensor,
     first_column: tl.tensor,
+    COLUMNS: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
     width: tl.constexpr = tile_width(C.value_dim)
-    columns = first_column + tl.arange(0, C.tile_rows)[None, :]
+    AT_ONCE: tl.constexpr = C.tile_rows * C.tile_keys // COLUMNS
+    columns = first_column + tl.arange(0, COLUMNS)[None, :]
     row_max = tl.full([1, 1], float("-inf"), tl.float32)
     row_sum = tl.full([1, 1], 0.0, tl.float32)
     total = tl.full(columns.shape, 0.0, tl.float32)
-    for first in range(0, share.splits, C.tile_keys):
-        splits = first + tl.arange(0, C.tile_keys)[:, None]
+    for first in range(0, share.splits, AT_ONCE):
+        splits = first + tl.arange(0, AT_ONCE)[:, None]
         records, exists = records_of(partials, share, head, row, splits, C), splits < share.splits
         maxima = tl.load(records + width, exists, float("-inf"))
         sums = tl.load(records + width + 1, exists, 0.0)
@@ -48,27 +50,42 @@ def _combine_row(
     tl.store(place + tl.arange(0, 1), logsumexps, first_column == 0)
 
 
-@triton.jit(repr=symbol_of)
-def decode_combine(
-    output: Rows, logsumexp: tl.tensor, partials: Partials, batch: Batch, C: tl.constexpr
+@triton.jit
+def _combine(
+    output: Rows,
+    logsumexp: tl.tensor,
+    partials: Partials,
+    batch: Batch,
+    COLUMNS: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:
-    """One workgroup takes `C.tile_rows` columns of one row, `C.tile_keys` splits at a time.
-
-    In a step, a sequence's workgroups take its rows in turns.
-    """
-    PARTS: tl.constexpr = tile_width(C.value_dim) // C.tile_rows
+    """In a step, a sequence's workgroups take its rows in turns."""
+    PARTS: tl.constexpr = tile_width(C.value_dim) // COLUMNS
     shape, number = batch.shape, tl.program_id(0) // PARTS
-    first_column = tl.program_id(0) % PARTS * C.tile_rows
-    if first_column >= C.value_dim:
-        return
+    first = tl.program_id(0) % PARTS * COLUMNS
     if C.packed:
         sequences, head, turn = shape.batch - 2, number % shape.heads, number // shape.heads
         share = packed_share(turn % sequences + 1, batch)
         turns = tl.num_programs(0) // (PARTS * shape.heads * sequences)
         for row in range(turn // sequences, tl.where(share.splits > 1, share.rows, 0), turns):
-            _combine_row(output, logsumexp, partials, shape, share, head, row, first_column, C)
+            _combine_row(output, logsumexp, partials, shape, share, head, row, first, COLUMNS, C)
     else:
         pair, row = number // shape.queries, number % shape.queries
         share = padded_share((pair // shape.heads).to(tl.int64), shape, partials)
         head = pair % shape.heads
-        _combine_row(output, logsumexp, partials, shape, share, head, row, first_column, C)
+        _combine_row(output, logsumexp, partials, shape, share, head, row, first, COLUMNS, C)
+
+
+@triton.jit(repr=symbol_of)
+def decode_combine(
+    output: Rows, logsumexp: tl.tensor, partials: Partials, batch: Batch, C: tl.constexpr
+) -> None:
+    """A workgroup takes `C.tile_rows` columns of a row, `C.tile_keys` splits at a time.
+
+    Many rows have few splits each, and starting their workgroups is most of the work. Then one
+    takes a whole row.
+    """
+    if partials.takes_whole_rows != 0:
+        _combine(output, logsumexp, partials, batch, tile_width(C.value_dim), C)
+    else:
+        _combine(output, logsumexp, partials, batch, C.tile_rows, C)

@@ -1,7 +1,10 @@
 """Forward, in persistent workgroups: a warp each schedules, loads and clears the padding."""
 
+from typing import Any
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language._core import builtin
 
 from ..arguments import (
     Alibi,
@@ -22,7 +25,7 @@ from ..common.schedule import logsumexps_of_tile, query_rows, work_per_head
 from ..common.sinks import sink_of_head
 from .channel import along_lanes
 from .dependent_launch import await_earlier_kernel
-from .fwd_loader import GROUP_ROWS, close_buffers, load_tiles, open_buffers
+from .fwd_loader import GROUP_ROWS, close_buffers, load_paged_values, load_tiles, open_buffers
 from .fwd_results import Results
 from .fwd_rows import compute_rows
 from .scheduler import (
@@ -57,6 +60,24 @@ def _in_order(index: gl.tensor, batch: Batch, C: gl.constexpr) -> gl.tensor:
     return index
 
 
+@builtin
+def _specialize(
+    groups: Any, is_paged: Any, *roles: Any, _semantic: Any = None, _generator: Any = None
+) -> None:
+    """The second group and the last helper are left out where they have no work."""
+    first, second, *helpers = ((role[0], role[1]) for role in roles)
+    later_groups, helpers = [second][: int(groups) - 1], helpers[: 3 + bool(is_paged)]
+    warps = [4] * len(later_groups) + [1] * len(helpers)
+    registers = [GROUP_REGISTERS] * len(later_groups) + [HELPER_REGISTERS] * len(helpers)
+    gl.warp_specialize(
+        [first, *later_groups, *helpers],
+        warps,
+        registers,
+        _semantic=_semantic,
+        _generator=_generator,
+    )
+
+
 @gluon.jit(repr=symbol_of)
 def fwd_hopper(
     query: Rows,
@@ -79,27 +100,15 @@ def fwd_hopper(
     buffers = open_buffers(query.data.dtype.element_ty, C)
     results, shape = Results(output, logsumexp, residual, sinks), batch.shape
     of = Modifiers(scoring, bias_cells, alibi, dropout)
-    if C.tile_rows == GROUP_ROWS:
-        gl.warp_specialize(
-            [
-                (compute_rows, (buffers, results, of, batch, 0, C)),
-                (load_tiles, (buffers, query, key, value, block_table, shape, C)),
-                (schedule_tiles, (buffers.work_tiles, batch, bias_cells, queue, ORDER, False, C)),
-                (_clear_padding, (batch, bias_cells, results, C)),
-            ],
-            [1, 1, 1],
-            [HELPER_REGISTERS, HELPER_REGISTERS, HELPER_REGISTERS],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (compute_rows, (buffers, results, of, batch, 0, C)),
-                (compute_rows, (buffers, results, of, batch, 1, C)),
-                (load_tiles, (buffers, query, key, value, block_table, shape, C)),
-                (schedule_tiles, (buffers.work_tiles, batch, bias_cells, queue, ORDER, False, C)),
-                (_clear_padding, (batch, bias_cells, results, C)),
-            ],
-            [4, 1, 1, 1],
-            [GROUP_REGISTERS, HELPER_REGISTERS, HELPER_REGISTERS, HELPER_REGISTERS],
-        )
+    GROUPS: gl.constexpr = C.tile_rows // GROUP_ROWS
+    _specialize(
+        GROUPS,
+        C.paged,
+        (compute_rows, (buffers, results, of, batch, 0, C)),
+        (compute_rows, (buffers, results, of, batch, 1, C)),
+        (load_tiles, (buffers, query, key, value, block_table, shape, C)),
+        (schedule_tiles, (buffers.work_tiles, batch, bias_cells, queue, ORDER, False, C)),
+        (_clear_padding, (batch, bias_cells, results, C)),
+        (load_paged_values, (buffers, value, block_table, shape, C)),
+    )
     close_buffers(buffers)

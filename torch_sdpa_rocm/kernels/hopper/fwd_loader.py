@@ -46,7 +46,7 @@ class Buffers(NamedTuple):
 def open_buffers(DTYPE: gl.constexpr, C: gl.constexpr) -> Buffers:
     GROUPS: gl.constexpr = C.tile_rows // GROUP_ROWS
     return Buffers(
-        open_mailbox(GROUPS + 1, message_words(C)),
+        open_mailbox(GROUPS + 1 + C.paged, message_words(C)),
         Feed(open_ring(1, GROUPS), allocate_rows(GROUPS, GROUP_ROWS, DTYPE, C)),
         Feed(open_ring(C.stages, GROUPS), allocate_rows(C.stages, C.tile_keys, DTYPE, C)),
         Feed(
@@ -121,11 +121,10 @@ def load_tiles(
     queries = describe(query, GROUP_ROWS, C.head_dim, C.value_width, C.rest_width)
     if C.paged:
         keys = describe(key, PAGE_RUN, C.head_dim, COPIED)
-        values = describe(value, PAGE_RUN, C.value_dim, COPIED)
     else:
         keys = describe(key, C.tile_keys, C.head_dim, C.value_width, C.rest_width)
         values = describe(value, C.tile_keys, C.value_dim, C.value_width)
-    notes, no_notes = buffers.notes, gl.tuple([])
+    notes = buffers.notes
     query_turn, turn = shape.heads * 0, shape.heads * 0
     queued, queue_turn = receive_tile(buffers.work_tiles, turn, C)
     while exists(queued):
@@ -139,7 +138,23 @@ def load_tiles(
             later_key = next_shown(queued.granules, first_key + C.tile_keys, span.end, C)
             if later_key < span.end:
                 _load_keys(keys, buffers.key, later_turn, queued, head, later_key, table, notes, C)
-            _load_keys(values, buffers.value, turn, queued, head, first_key, table, no_notes, C)
+            if not C.paged:
+                _load_keys(values, buffers.value, turn, queued, head, first_key, table, (), C)
             first_key = later_key
             turn = later_turn
+        queued, queue_turn = receive_tile(buffers.work_tiles, queue_turn, C)
+
+
+@gluon.jit
+def load_paged_values(
+    buffers: Buffers, value: Rows, table: BlockTable, shape: Shape, C: gl.constexpr
+) -> None:
+    """A tile from pages takes many copies, more than one warp can start for both K and V."""
+    values, turn = describe(value, PAGE_RUN, C.value_dim, COPIED), shape.heads * 0
+    queued, queue_turn = receive_tile(buffers.work_tiles, turn, C)
+    while exists(queued):
+        head = queued.work.head // shape.heads_per_key_head
+        for first_key in range(queued.span.begin, queued.span.end, C.tile_keys):
+            _load_keys(values, buffers.value, turn, queued, head, first_key, table, (), C)
+            turn = next_turn(buffers.value.ring, turn)
         queued, queue_turn = receive_tile(buffers.work_tiles, queue_turn, C)

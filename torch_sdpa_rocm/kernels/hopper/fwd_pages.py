@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from ..arguments import BlockTable
 from ..common.pages import PAGE_RUN, find_keys
 from ..common.tiles import Matrix
-from .channel import along_lanes
+from .channel import along_lanes, uniform
 from .copy_engine import Described, as_tiles_of, corner_of, start_load_at
 
 COPIED = gl.constexpr(64)  # columns: a tile is stored as slabs of this width
@@ -59,7 +59,7 @@ def note_missing(notes: gl.shared_memory_descriptor, turn: gl.tensor, runs: Runs
 
 @gluon.jit
 def noted(notes: gl.shared_memory_descriptor, turn: gl.tensor) -> gl.tensor:
-    return gl.max(notes.index(turn).load(along_lanes(gl.num_warps())), 0)
+    return uniform(gl.max(notes.index(turn).load(along_lanes(gl.num_warps())), 0))
 
 
 @gluon.jit

@@ -13,6 +13,7 @@ from ..decode.work import DecodeTile
 from .channel import Ring, await_empty, close_ring, next_turn, open_ring
 from .copy_engine import barrier, swizzled
 
+_start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 # Four rows to a lane, so that it holds few addresses.
 IN_FLIGHT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
@@ -71,7 +72,25 @@ def start_copies(parts: gl.tuple, slot: gl.tensor, rows: gl.tensor, exists: gl.t
     """Rows that do not exist become zeros."""
     for part in gl.static_range(3):
         tile = parts[part].index(slot)
-        async_copy.async_copy_global_to_shared(tile, _addresses(rows, parts, part), exists[:, None])
+        _start_copy(tile, _addresses(rows, parts, part), exists[:, None])
+
+
+@gluon.jit
+def _widened(bits: gl.tensor, DTYPE: gl.constexpr, C: gl.constexpr) -> gl.tensor:
+    """Hopper widens to bf16 only through fp32, which is slow. So fp16's bits are moved instead.
+
+    A product with 0 keeps just the sign, or the NaN.
+    """
+    if DTYPE.is_bf16() and C.fp8 == C.chip.native_fp8:
+        MOVE: gl.constexpr = (
+            "{ .reg .b32 zero, sign, moved, factor; mov.b32 zero, 0; mov.b32 factor, 0x77807780;"
+            "mul.f16x2 sign, $1, zero; shr.b32 moved, $1, 3;"
+            "lop3.b32 moved, moved, 0x0FF00FF0, sign, 0xEA; mul.bf16x2 $0, moved, factor; }"
+        )
+        halves = _widen(bits, gl.float16, C)
+        return gl.inline_asm_elementwise(MOVE, "=r,r", [halves], gl.bfloat16, True, 2)
+    else:
+        return _widen(bits, DTYPE, C)
 
 
 @gluon.jit
@@ -95,7 +114,7 @@ def load_keys(
                 held += (gl.load(_addresses(rows, parts, part), exists[:, None], 0),)
             slot = await_empty(ring, turn)
             for part in gl.static_range(3):
-                parts[part].index(slot).store(_widen(held[part], parts[0].dtype, C))
+                parts[part].index(slot).store(_widened(held[part], parts[0].dtype, C))
         buffers.hidden.index(slot).store(gl.where(exists, 0.0, float("-inf")))
         # The readers fence. Here that would wait for the copies.
         barrier()

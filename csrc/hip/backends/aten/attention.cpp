@@ -97,11 +97,8 @@ Sequences sequences_of(const Problem& problem) {
   const auto origin_and_length = [&](const Seqlens& side) {
     if (!side.is_packed()) {
       const at::Tensor lengths = clamped(side.lengths, side.size, side.size);
-      if (!problem.queries.is_packed()) return std::pair{constant(0), lengths};
-      // A step's keys lie in pages, or else were gathered from them into equal shares.
-      const int64_t share = side.paging ? 0 : side.size / std::max<int64_t>(problem.sequences(), 1);
-      return std::pair{at::arange(-1, problem.runs() - 1, lengths.options()).mul_(share),
-                       at::constant_pad_nd(lengths, {1, 1})};
+      return std::pair{constant(0),
+                       problem.is_step() ? at::constant_pad_nd(lengths, {1, 1}) : lengths};
     }
     const at::Tensor offsets =
         (side.offsets.defined() ? side.offsets : partition(side.raw_offsets, side.size, device))

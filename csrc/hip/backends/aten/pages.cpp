@@ -25,7 +25,7 @@ Problem without_pages(Problem problem) {
   const Paging paging = *std::exchange(problem.keys.paging, std::nullopt);
   const int64_t pages = problem.key.size(0), page_size = problem.key.size(2);
   at::Tensor table = as_int64(paging.block_table, problem.query.device());
-  if (!problem.gpu && problem.sequences() > 0) {
+  if (!problem.gpu) {
     const auto longest = as_int64(problem.keys.lengths, at::kCPU).max().item<int64_t>();
     table = table.slice(1, 0, (longest + page_size - 1) / page_size);
   }
@@ -44,14 +44,6 @@ Problem without_pages(Problem problem) {
   if (problem.gpu) {
     problem.bias =
         is_missing.logical_not().repeat_interleave(page_size, 1).unsqueeze(1).unsqueeze(1);
-  }
-  if (problem.queries.is_packed()) {
-    // Under one batch element of queries, the sequences' keys lie end to end.
-    problem.keys.lengths =
-        as_int64(problem.keys.lengths, problem.query.device()).clamp_max(problem.key.size(2));
-    for (at::Tensor* rows : {&problem.key, &problem.value})
-      *rows = rows->transpose(0, 1).flatten(1, 2).unsqueeze(0);
-    if (problem.gpu) problem.bias = problem.bias.flatten().view({1, 1, 1, problem.key.size(2)});
   }
   problem.keys.size = problem.keys.longest = problem.key.size(2);
   return problem;

@@ -1,4 +1,5 @@
 // The whole problem at once, with a dense mask built on the inputs' device.
+#include <ATen/TensorIndexing.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/searchsorted.h>
 
@@ -6,6 +7,7 @@
 #include "backends/backends.h"
 #include "dropout.h"
 #include "pages.h"
+#include "problem/call.h"
 
 namespace sdpa_rocm {
 namespace {
@@ -46,9 +48,39 @@ Block whole_block(const Problem& problem) {
           sinks.defined() ? sinks.unsqueeze(-1) : sinks};
 }
 
+// Each sequence becomes a batch element with room for all the tokens, so none meets another's keys.
+void run_step(const Problem& problem, const Results& results) {
+  clear(problem, results);
+  if (problem.sequences() == 0) return;
+  const Sequences runs = sequences_of(problem);
+  const at::Tensor origins = runs.query_origin.slice(0, 1, -1);
+  const at::Tensor tokens = at::arange(problem.queries.size, origins.options());
+  const int64_t last = problem.queries.size - 1;
+  Problem padded = problem;
+  padded.batch = problem.sequences();
+  padded.query = as_tokens(problem.query)
+                     .index({origins.unsqueeze(1).add(tokens).clamp_max_(last)})
+                     .transpose(1, 2);
+  padded.queries = {problem.queries.size, problem.queries.size, runs.query_length.slice(0, 1, -1)};
+  const Results computed = allocate_results(padded);
+  run_reference(padded, computed);
+
+  const at::Tensor owners =
+      at::searchsorted(origins, tokens, false, /*right=*/true).sub_(1).clamp_min_(0);
+  const at::Tensor rows = tokens.sub(origins.take(owners));
+  const at::Tensor is_live = rows.ge(0).logical_and_(rows.lt(padded.queries.lengths.take(owners)));
+  const auto copy_live = [&](const at::Tensor& from, const at::Tensor& to) {
+    const at::Tensor own = from.transpose(1, 2).index({owners, rows.clamp_min(0)});
+    to.copy_(as_one_element(own).where(is_live.unsqueeze(1), to));
+  };
+  copy_live(computed.output, results.output);
+  copy_live(computed.logsumexp.unsqueeze(3), results.logsumexp.unsqueeze(3));
+}
+
 }  // namespace
 
 void run_reference(const Problem& problem, const Results& results) {
+  if (problem.is_step()) return run_step(problem, results);
   if (problem.keys.paging) return run_reference(without_pages(problem), results);
   if (problem.keys.size == 0) return clear(problem, results);
   const Results computed = attend_densely(problem, whole_block(problem));
