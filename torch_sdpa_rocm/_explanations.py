@@ -18,7 +18,7 @@ from .generator.spec import KernelSpec
 from .ops import without_causal_bias
 
 # The tiers whose reasons the table gives beside each.
-FASTER = {"stock": ("sdpa_rocm",), "portable": ("asm", "tuned"), "tuned": ("asm",)}
+FASTER = {"stock": ("sdpa_rocm",), "portable": ("asm", "tuned"), "tuned": ("asm", "tuned")}
 OPERATORS = ("attention", "varlen_attention", "paged_attention")
 
 
@@ -126,13 +126,15 @@ def _span(values: tuple[int, ...]) -> str:
 class Recording(list[Explanation]):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes which kernels ran, for `python -m torch_sdpa_rocm precompile --recording`."""
-        write_kernel_list(Path(path), (job for run in list(self) for job in run._jobs))
+        jobs = [job for run in list(self) for job in run._jobs]
+        writers = [(chip, spec.writer) for chip, spec in jobs if spec.pages != "none"]
+        write_kernel_list(Path(path), jobs + writers)
 
     def __repr__(self) -> str:
         """One row for each kind of call, whatever its B, Sq and Sk."""
         sizes: dict[tuple[str, ...], list[tuple[int, ...]]] = {}
         for run in list(self):
-            faster = FASTER.get(run.tier, ())
+            faster = (name for name in FASTER.get(run.tier, ()) if name in run.declined)
             why = "".join(f"\n    not {name}: {run.declined[name]}" for name in faster)
             row = run.operator, run.direction, run.call, run.tier, why
             sizes.setdefault(row, []).append(run.sizes)

@@ -213,7 +213,7 @@ def test_log_has_one_line_per_new_plan(hip, monkeypatch, capfd):
     with hip.standing_in():
         for dim in (64, 64, 128, 64):
             attention(*random_inputs(dim=dim))
-    lines = capfd.readouterr().err.splitlines()
+    lines = [line for line in capfd.readouterr().err.splitlines() if ": compiling " not in line]
     assert [line.split(",")[0] for line in lines] == [
         f"sdpa_rocm: new plan on device 0 (gfx942): fwd_bf16_d{dim}" for dim in (64, 128)
     ]

@@ -64,8 +64,13 @@ def calls(draw, choices=ANY):
     }.get(feature, {})
     lengths = torch.full([batch], keys)
     if operator == "paged_attention":
-        caches = [x.unflatten(2, (keys // 4, 4)).transpose(1, 2).flatten(0, 1) for x in inputs[1:]]
-        table = torch.arange(batch * keys // 4).view(batch, keys // 4)
+        size = 4 if keys % 16 else pick(4, 16)
+        pages = keys // size
+        caches = [x.unflatten(2, (pages, size)).transpose(1, 2).flatten(0, 1) for x in inputs[1:]]
+        table = torch.arange(batch * pages).view(batch, pages)
+        if draw(st.booleans()):
+            inputs[0] = inputs[0].transpose(1, 2).flatten(0, 1)
+            options |= {"cu_seqlens_q": torch.arange(batch + 1) * queries, "max_seqlen_q": queries}
         return (
             operator,
             [inputs[0], *caches],

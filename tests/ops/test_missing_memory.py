@@ -53,8 +53,19 @@ def paged_call():
         "query_lengths": torch.tensor([16, 5]),
         "key_scale": torch.ones(2),
         "value_scale": torch.ones(()),
+        "cu_seqlens_q": torch.tensor([0, 16, 21]),  # Memory is checked before the two clash.
         **per_head(),
     }
+
+
+def write_call():
+    call = {
+        name: tensor
+        for name, tensor in paged_call().items()
+        if "_cache" in name or "_scale" in name
+    }
+    rows = {name: torch.randn(3, 2, 64, dtype=torch.bfloat16) for name in ("key", "value")}
+    return call | rows | {"slots": torch.arange(3)}
 
 
 def composite_call():
@@ -85,6 +96,10 @@ CALLS = {
     ops.attention.out: out_call,
     ops.varlen_attention.default: packed_call,
     ops.paged_attention.default: paged_call,
+    ops.paged_attention.out: lambda: (
+        paged_call() | {name: out_call()[name] for name in ("output", "logsumexp")}
+    ),
+    ops.write_cache.default: write_call,
     ops.scaled_dot_product_attention.default: composite_call,
     torch.ops._sdpa_rocm.attention_backward.default: lambda: backward_call(
         padded_call(), (2, 2, 16)

@@ -174,7 +174,7 @@ def test_out_checks_its_buffers_and_writes_through_strides():
         out(**call, **buffers | {"output": call["query"]})
 
 
-def test_opcheck_compile_explain_and_flops():
+def test_opcheck_compile_and_flops():
     call, _ = make_step([1, 3], [40, 7], dims=(64, 24))
     for name in ("key_cache", "value_cache"):
         call[name].nan_to_num_()  # opcheck takes a NaN for a change
@@ -186,6 +186,24 @@ def test_opcheck_compile_explain_and_flops():
     with FlopCounterMode(display=False) as counter:
         paged_attention(**call)
     assert counter.get_total_flops() == 2 * 4 * 4 * 48 * (64 + 24)
+
+
+@pytest.mark.parametrize(
+    ("rows", "length", "options", "reason"),
+    [
+        (3, 300, {}, None),
+        (200, 300, {}, None),
+        (200, 2000, {}, "the chunks have too few tiles to fill the chip"),
+        (40, 300, {}, "is not expected to be faster for Sq up to"),
+        (200, 300, {"dtype": torch.float32}, "takes no fp32"),
+        (1, 300, {"dims": (576, 512), "is_latent": True}, None),
+        (1, 300, {"dims": (576, 512)}, "needs values that are part of the keys"),
+    ],
+)
+def test_explain_says_why_a_general_decode_kernel_runs(rows, length, options, reason):
+    call, _ = make_step([rows], [length], **options)
     inputs = [call.pop(name) for name in ("query", "key_cache", "value_cache")]
-    with emulate("gfx942"):
-        assert explain(*inputs, operator="paged_attention", **call).tier == "tuned"
+    with emulate("gfx950"):
+        explained = explain(*inputs, operator="paged_attention", **call)
+    assert explained.tier == "tuned"
+    assert reason in explained.declined["tuned"] if reason else "tuned" not in explained.declined

@@ -32,8 +32,8 @@ KERNEL_FOLDERS = {
     "common": [],
     "portable": [],
     "decode": [],
-    "amd": [],
-    "hopper": [],
+    "amd": ["decode"],
+    "hopper": ["decode"],
     "aiter_glue": ["portable"],
 }
 CPP_LAYERS = ["runtime", "problem", "select", "launch", "backends", "operators"]

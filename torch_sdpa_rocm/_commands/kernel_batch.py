@@ -53,7 +53,7 @@ def add_kernel_arguments(parser: argparse.ArgumentParser) -> None:
     add_list("--bias", "its dtype (default: none)", choices=("none", "bool", "query", "fp32"))
     add_list(
         "--paged",
-        "also paged_attention, with caches of these dtypes",
+        "also paged_attention and write_cache, with caches of these dtypes",
         choices=("query", *FP8_DTYPES),
     )
     for flag, text in {
@@ -62,7 +62,7 @@ def add_kernel_arguments(parser: argparse.ArgumentParser) -> None:
         "--alibi": "the variants with ALiBi",
         "--sinks": "the kernel for the gradient of sinks",
         "--varlen": "the variants for varlen_attention",
-        "--small-pages": "the paged variants for pages of under 16 keys",
+        "--small-pages": "the paged variants for page sizes that are no multiple of 16",
     }.items():
         parser.add_argument(flag, action="store_true", help=f"also {text}")
     parser.add_argument(

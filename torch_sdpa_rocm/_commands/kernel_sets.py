@@ -13,7 +13,6 @@ from .._extension import native
 from ..generator.spec import BIAS_LAYOUTS, KernelSpec
 from ..kernels.aiter_families import ASM_KERNELS
 from ..kernels.chips import find_chip
-from ..kernels.registry import MLA_DIMS
 from ..testing._trial_calls import Size, trial_arguments
 
 # With these few, the calls below split their keys, and the ragged one ranks its sequences.
@@ -52,9 +51,7 @@ def _for_variant(spec: KernelSpec, options: argparse.Namespace) -> Iterator[Kern
         operator, arguments = trial_arguments(spec, size, torch.empty)
         yield from specs_of_every_choice(operator, **arguments)
     if spec.pages != "none":
-        written = KernelSpec(spec.dtype, spec.head_dim, spec.value_dim, pages=spec.pages)
-        is_latent = (spec.head_dim, spec.value_dim) == MLA_DIMS
-        yield replace(written, kind="write_cache", value_dim=0 if is_latent else spec.value_dim)
+        yield spec.writer
     gradients = WANTED * (options.backward and spec.pages == "none")
     for size, wanted, has_sinks in itertools.product(PREFILL, gradients, {False, options.sinks}):
         operator, arguments = trial_arguments(spec, size, torch.empty)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..kernels.registry import KINDS
+from ..kernels.registry import KINDS, MLA_DIMS
 
 ELEMENT_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "bool": 1, "e4m3fn": 1, "e4m3fnuz": 1}
 FP8_DTYPES = ("e4m3fn", "e4m3fnuz")
@@ -72,6 +72,14 @@ class KernelSpec:
             self.dtype, self.head_dim, self.value_dim, kind=self.kind, packed=self.packed
         )
         return self == plain and self.dtype != "fp32"
+
+    @property
+    def writer(self) -> "KernelSpec":
+        """The kernel that fills the caches which this one reads."""
+        value_dim = 0 if (self.head_dim, self.value_dim) == MLA_DIMS else self.value_dim
+        return KernelSpec(
+            self.dtype, self.head_dim, value_dim, kind="write_cache", pages=self.pages
+        )
 
     @property
     def name(self) -> str:

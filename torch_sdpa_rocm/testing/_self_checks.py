@@ -13,8 +13,8 @@ from .._explanations import record
 from .._extension import native
 from ..generator.installed_triton import has_triton, why_not_buildable
 from ..generator.spec import KernelSpec
-from ..kernels.registry import KINDS, Kind
-from ..ops import attention, paged_attention, varlen_attention
+from ..kernels.registry import KINDS, MLA_DIMS, Kind
+from ..ops import attention, paged_attention, varlen_attention, write_cache
 from ._accuracy import fill_padding, gradient_inaccuracy, gradients_of, inaccuracy
 from ._emulation import emulate
 from ._trial_calls import SCORING_OPTIONS, TORCH_DTYPES
@@ -108,9 +108,13 @@ def _packed(
     offsets = torch.nn.functional.pad(key_lengths.cumsum(0), (1, 0))
     query, key, value = (tensor.transpose(1, 2)[live] for tensor in (query, key, value))
     longest = max(LENGTHS)
-    output, logsumexp = varlen_attention(
+    results = varlen_attention(
         query, key, value, offsets, offsets, longest, longest, is_causal=True
     )
+    return _unpacked(*results, live)
+
+
+def _unpacked(output: Tensor, logsumexp: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
     padded = output.new_zeros((*live.shape, *output.shape[1:])).index_put([live], output)
     sums = logsumexp.new_full(padded.shape[:3], -torch.inf).index_put([live], logsumexp.T)
     return padded.transpose(1, 2), sums.transpose(1, 2)
@@ -129,6 +133,50 @@ def _paged(dtype: torch.dtype) -> str | None:
         arguments["query"], caches[0], caches[1], table, arguments["key_lengths"]
     )
     return inaccuracy(results, **arguments)
+
+
+def _served(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_lengths: Tensor,
+    query_lengths: Tensor,
+    is_latent: bool,
+) -> tuple[Tensor, Tensor]:
+    """As a server does it: the keys go to shuffled pages, and the queries are packed."""
+    batch, heads, length, _ = key.shape
+    table = torch.randperm(batch * length // PAGE_SIZE).view(batch, -1)
+    slots = (table[..., None] * PAGE_SIZE + torch.arange(PAGE_SIZE)).flatten()
+    keys, values = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (key, value))
+    key_cache, value_cache = (
+        rows.new_full((table.numel(), heads, PAGE_SIZE, rows.shape[2]), torch.nan)
+        for rows in (keys, values)
+    )
+    if is_latent:
+        value_cache = key_cache[..., : value.shape[3]]
+        write_cache(keys, None, key_cache, None, slots)
+    else:
+        write_cache(keys, values, key_cache, value_cache, slots)
+    live = torch.arange(query.shape[2]) < query_lengths[:, None]
+    results = paged_attention(
+        query.transpose(1, 2)[live],
+        key_cache,
+        value_cache,
+        table,
+        key_lengths,
+        cu_seqlens_q=torch.nn.functional.pad(query_lengths.cumsum(0), (1, 0)),
+        max_seqlen_q=query.shape[2],
+    )
+    return _unpacked(*results, live)
+
+
+def _step(queries: int, dims: tuple[int, int] = (128, 128)) -> str | None:
+    """A sequence with this many rows, and a single token."""
+    arguments = _arguments(queries, 320, dims[0], value_dim=dims[1])
+    arguments["query_lengths"][1] = 1
+    if dims == MLA_DIMS:
+        arguments["value"] = arguments["key"][..., : dims[1]]
+    return inaccuracy(_served(**arguments, is_latent=dims == MLA_DIMS), **arguments, **CAUSAL)
 
 
 def _replayed() -> str | None:
@@ -155,6 +203,8 @@ def _tuned_check(kind: Kind) -> Check:
     assert kind.tuned
     dims, dtype = kind.tuned.head_dims, TORCH_DTYPES[kind.tuned.dtypes[0]]
     dim, value_dim = next((usual for usual in [(64, 64), (192, 128)] if usual in dims), dims[0])
+    if kind.splittings:
+        return Check("generated", partial(_step, 2, (dim, value_dim)), kind=kind)
     keys = kind.tuned.most_keys or (300 if kind.tuned.most_visible else 600)
     run = _backward if kind.is_backward else _forward
     options: dict[str, Any] = {"dim": dim, "value_dim": value_dim, "dtype": dtype, "keys": keys}
@@ -179,6 +229,7 @@ CHECKS = {
     "paged, bf16": Check("generated", partial(_paged, torch.bfloat16)),
     "paged, e4m3fn": Check("generated", partial(_paged, torch.float8_e4m3fn)),
     "paged, e4m3fnuz": Check("generated", partial(_paged, torch.float8_e4m3fnuz)),
+    "a server's step": Check("generated", partial(_step, 200)),
     "graph replay": Check("generated", _replayed),
     **{
         f"tuned, {name}": _tuned_check(kind)

@@ -47,7 +47,7 @@ void refuse_gradients(const c10::OperatorHandle& op, c10::DispatchKeySet keys, S
   op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
 }
 
-// As a query does, the keys and values take the dtype of their caches, unless that is fp8.
+// As a query does, the keys and values take the dtype of their caches, or beside fp8 autocast's.
 template <c10::DeviceType device>
 void cast_rows(const c10::OperatorHandle& op, Stack* stack) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(
@@ -57,7 +57,8 @@ void cast_rows(const c10::OperatorHandle& op, Stack* stack) {
   const bool follows = at::autocast::is_eligible(cache, device) && cache.element_size() > 1;
   for (c10::IValue& rows : arguments.first(2)) {
     if (!rows.isTensor() || !at::autocast::is_eligible(rows.toTensor(), device)) continue;
-    rows = rows.toTensor().to(follows ? cache.scalar_type() : at::kFloat);
+    rows = rows.toTensor().to(follows ? cache.scalar_type()
+                                      : at::autocast::get_autocast_dtype(device));
   }
   op.callBoxed(stack);
 }

@@ -83,6 +83,8 @@ Choice choose_generated(const Problem& problem, const Pass& pass, const Inventor
 // Null if no tuned kernel serves the pass.
 const Kind* tuned_kind_for(const Problem& problem, const Pass& pass, const Inventory& inventory);
 Refusal why_not_tuned(const Problem& problem, const Pass& pass, const Inventory& inventory);
+// If a paged call's chunks, or MLA, run on a general decode kernel.
+std::optional<Refusal> why_only_decoded(const Problem& problem, const Inventory& inventory);
 // The first tuned kind that decodes tiles made for this many queries, else the portable one.
 const Kind& decode_kind_for(const Problem& problem, int64_t queries, const Inventory& inventory);
 // It goes by shapes and the chip alone, so a captured graph stays right as the lengths change.

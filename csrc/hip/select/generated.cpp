@@ -11,6 +11,7 @@ constexpr int64_t kRowsOfOneTile = 128;
 std::atomic<int64_t> fewest_tuned_rows = -1;
 // With fewer keys a workgroup ends too soon for the last ones to hold the chip up.
 constexpr int64_t kFewestOrderedKeys = 1024;
+constexpr int64_t kMostUnsplitKeys = 1024;  // of a chunk whose tiles leave the chip half idle
 // Ranking compares every pair, and a batch this large balances itself.
 constexpr int64_t kLargestOrderedBatch = 1024;
 // A queue counts in 32 bits, and a tile has at least 64 rows.
@@ -85,11 +86,20 @@ Features features_of_pages(const Problem& problem, const KernelSpec& spec) {
   return features;
 }
 
-// Split-KV fills the chip where the tiles of a chunk would leave most of it idle.
-bool has_few_long_tiles(const Problem& problem) {
+// Null unless a paged call's chunks belong on the decode kernels, whatever else could serve them.
+const char* why_no_chunks(const Problem& problem) {
+  if (!problem.keys.paging) return nullptr;
+  // The copy engine needs an address even for what it does not read.
+  if (problem.key.size(0) == 0) return "the caches have no pages";
   const int64_t tiles = (problem.queries.size + kRowsOfOneTile - 1) / kRowsOfOneTile;
-  return fewest_tuned_rows < 0 && most_visible(problem) > kFewestOrderedKeys &&
-         2 * problem.batch * problem.heads * tiles < problem.gpu->compute_units;
+  const bool has_few_long_tiles =
+      fewest_tuned_rows < 0 && most_visible(problem) > kMostUnsplitKeys &&
+      2 * problem.batch * problem.heads * tiles < problem.gpu->compute_units;
+  return has_few_long_tiles ? "the chunks have too few tiles to fill the chip" : nullptr;
+}
+
+bool decodes_on(const Kind& kind, const Gpu& gpu) {
+  return kind.grid == GridRule::Splits && contains(kind.tuned->chips, gpu.architecture);
 }
 
 // The reason is put into words only if `why` is given, since a call has no time for that.
@@ -251,8 +261,7 @@ const Kind* tuned_kind_for(const Problem& problem, const Pass& pass, const Inven
 const Kind& decode_kind_for(const Problem& problem, int64_t queries, const Inventory& inventory) {
   const bool is_wanted = fewest_tuned_rows <= problem.queries.longest;
   for (const Kind* kind : tables().tuned_kinds) {
-    if (is_wanted && kind->grid == GridRule::Splits &&
-        contains(kind->tuned->chips, problem.gpu->architecture) &&
+    if (is_wanted && decodes_on(*kind, *problem.gpu) &&
         serves(*kind, problem, {}, inventory, nullptr, queries))
       return *kind;
   }
@@ -262,14 +271,29 @@ const Kind& decode_kind_for(const Problem& problem, int64_t queries, const Inven
 Choice choose_generated(const Problem& problem, const Pass& pass, const Inventory& inventory) {
   if (is_empty(problem, pass)) return {Tier::Portable};
   const bool is_paged = problem.keys.paging.has_value();
-  // The copy engine needs an address even for what it does not read.
-  const bool has_no_chunks = is_paged && (problem.key.size(0) == 0 || has_few_long_tiles(problem));
-  const bool decodes = !pass.is_backward && (suits_decode(problem) || has_no_chunks);
+  const bool decodes = !pass.is_backward && (suits_decode(problem) || why_no_chunks(problem));
   const Kind* kind = decodes ? nullptr : tuned_kind_for(problem, pass, inventory);
   if (!kind && !decodes && !is_paged) return choose_portable(problem, pass);
   Choice choice = kind ? choose_tuned(*kind, problem, pass) : Choice{Tier::Tuned};
   if (!kind || problem.is_step()) add_decode(problem, inventory, choice);
   return choice;
+}
+
+std::optional<Refusal> why_only_decoded(const Problem& problem, const Inventory& inventory) {
+  if (!problem.keys.paging || !problem.has_rows()) return std::nullopt;
+  for (const Kind* kind : tables().tuned_kinds) {
+    if (!decodes_on(*kind, *problem.gpu) || !kind->tuned->is_latent ||
+        !contains(kind->tuned->head_dims, std::pair{problem.head_dim, problem.value_dim}))
+      continue;
+    Refusal reason;
+    const int64_t queries = std::max<int64_t>(problem.queries.longest, 1);
+    if (serves(*kind, problem, {}, inventory, &reason, queries)) return std::nullopt;
+    return reason;
+  }
+  if (suits_decode(problem)) return std::nullopt;
+  if (const char* reason = why_no_chunks(problem)) return reason;
+  if (tuned_kind_for(problem, {}, inventory)) return std::nullopt;
+  return why_not_tuned(problem, {}, inventory);
 }
 
 Refusal why_not_tuned(const Problem& problem, const Pass& pass, const Inventory& inventory) {

@@ -141,7 +141,9 @@ std::vector<std::pair<std::string, Refusal>> declined(const Problem& problem, co
   for (const Backend backend : kForceable) {
     if (backend == Backend::Generated && chosen == Tier::Portable) {
       others.emplace_back("tuned", why_not_tuned(problem, pass, inventory));
-    } else if (name_of(backend) != (chosen == Tier::Tuned ? "generated" : name_of(chosen))) {
+    } else if (backend == Backend::Generated && chosen == Tier::Tuned) {
+      if (auto reason = why_only_decoded(problem, inventory)) others.emplace_back("tuned", *reason);
+    } else if (name_of(backend) != name_of(chosen)) {
       auto reason = refusal(backend, problem);
       if (!reason && backend == Backend::Asm) {
         // Looking at a file may warn, or start its trial. Forcing another backend avoids that.
