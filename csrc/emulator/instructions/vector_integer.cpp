@@ -94,6 +94,10 @@ template <typename T>
 void add_extremes_of_three(Table& table, const std::string& type) {
   table.add("v_min3_" + type, lanewise([](T a, T b, T c) { return std::min({a, b, c}); }));
   table.add("v_max3_" + type, lanewise([](T a, T b, T c) { return std::max({a, b, c}); }));
+  table.add("v_maxmin_" + type,
+            lanewise([](T a, T b, T c) { return std::min(std::max(a, b), c); }));
+  table.add("v_minmax_" + type,
+            lanewise([](T a, T b, T c) { return std::max(std::min(a, b), c); }));
   table.add("v_med3_" + type,
             lanewise([](T a, T b, T c) { return std::clamp(c, std::min(a, b), std::max(a, b)); }));
 }
