@@ -27,7 +27,7 @@ ROLES = {
     r"|= (bitcast|fneg|trunc|freeze|lshr)|= getelementptr .*, i32 \d+(,|$)",
     "arithmetic": r"= (?!load|atomic|cmpxchg|(tail )?call)"
     r"|@llvm\.(fma|fabs|c(tpop|ttz)|fsh[lr]|[su]m(in|ax)|maxnum)"
-    r"|@llvm\.amdgcn\.(make|permlane|ds\.bpermute)",
+    r"|@llvm\.amdgcn\.(make|cvt|permlane|ds\.bpermute)",
 }
 
 
@@ -43,18 +43,18 @@ class Pace:
 
 
 @dataclass(eq=False)
-class _Instruction:
+class Instruction:
     text: str
     role: str
     section: int  # how many barriers come before it
-    inputs: list["_Instruction"]
-    users: list["_Instruction"] = field(default_factory=list)
+    inputs: list["Instruction"]
+    users: list["Instruction"] = field(default_factory=list)
     deadline: int = 0  # Gap n comes before product n.
     gap: int | None = None
 
-    def sources(self, through: tuple[str, ...]) -> set["_Instruction"]:
+    def sources(self, through: tuple[str, ...]) -> set["Instruction"]:
         """Its inputs, with those of these roles replaced by their own."""
-        found: set[_Instruction] = set()
+        found: set[Instruction] = set()
         for source in self.inputs:
             found |= source.sources(through) if source.role in through else {source}
         return found
@@ -71,9 +71,9 @@ class _Instruction:
         return max(int(vector[1]) // (1 + ("fptrunc" in self.text)), 1) if vector else 1
 
 
-def _parse(lines: list[str]) -> list[_Instruction]:
-    instructions: list[_Instruction] = []
-    by_name: dict[str, _Instruction] = {}
+def parse(lines: list[str]) -> list[Instruction]:
+    instructions: list[Instruction] = []
+    by_name: dict[str, Instruction] = {}
     section = 0
     for line in lines:
         role = next((role for role, form in ROLES.items() if re.search(form, line)), "")
@@ -85,7 +85,7 @@ def _parse(lines: list[str]) -> list[_Instruction]:
         inputs = [by_name[name] for name in NAME.findall(operands) if name in by_name]
         if role == "copy":  # Waits count them, so they stay in order.
             inputs += [each for each in instructions if each.role == role][-1:]
-        by_name[result.strip()] = instruction = _Instruction(line, role, section, inputs)
+        by_name[result.strip()] = instruction = Instruction(line, role, section, inputs)
         for source in inputs:
             source.users.append(instruction)
         instructions.append(instruction)
@@ -93,15 +93,15 @@ def _parse(lines: list[str]) -> list[_Instruction]:
     return instructions
 
 
-def _order_of_products(instructions: list[_Instruction]) -> list[_Instruction]:
+def _order_of_products(instructions: list[Instruction]) -> list[Instruction]:
     """What was read from LDS is used up before more is read."""
     left = [each for each in instructions if each.role == "product"]
     reads = {p: {s for s in p.sources(("renaming",)) if s.role == "read"} for p in left}
     earlier = {p: p.sources(tuple(set(ROLES) - {"product"})) for p in left}
-    order: list[_Instruction] = []
-    held: set[_Instruction] = set()
+    order: list[Instruction] = []
+    held: set[Instruction] = set()
 
-    def urgency(product: _Instruction) -> tuple[int, bool]:
+    def urgency(product: Instruction) -> tuple[int, bool]:
         must_wait = not earlier[product].isdisjoint(order[-1:])
         if not reads[product] & held:
             return len(instructions), must_wait and not reads[product]
@@ -116,8 +116,8 @@ def _order_of_products(instructions: list[_Instruction]) -> list[_Instruction]:
     return order
 
 
-class _Schedule:
-    def __init__(self, instructions: list[_Instruction], pace: Pace) -> None:
+class Schedule:
+    def __init__(self, instructions: list[Instruction], pace: Pace) -> None:
         self.pace, self.instructions = pace, instructions
         self.products = _order_of_products(instructions)
         self.barriers = [each for each in instructions if each.role == "barrier"]
@@ -144,7 +144,7 @@ class _Schedule:
             elif each.role != "renaming":
                 each.deadline -= 1
 
-    def _spread_reads_for_later(self) -> set[_Instruction]:
+    def _spread_reads_for_later(self) -> set[Instruction]:
         """Over the second half, since the first frees their registers."""
         reads = [i for i in self.instructions if i.role == "read" and not i.is_used()]
         begin, end = len(self.products) // 2, len(self.products) - self.pace.cover
@@ -152,7 +152,7 @@ class _Schedule:
             read.deadline = begin + (end - begin) * place // len(reads)
         return set(reads)
 
-    def _is_ready(self, each: _Instruction, gap: int, is_due: bool) -> bool:
+    def _is_ready(self, each: Instruction, gap: int, is_due: bool) -> bool:
         """One that is due does not wait for latencies to pass."""
         is_fenced = each.role in ("read", "write", "barrier") and each.section > 0
         if is_fenced and self.barriers[each.section - 1].gap is None:
@@ -167,19 +167,19 @@ class _Schedule:
             for source in each.sources(("renaming",))
         )
 
-    def _place(self, each: _Instruction, gap: int) -> None:
+    def _place(self, each: Instruction, gap: int) -> None:
         if each.gap is None:
             for source in each.inputs:
                 self._place(source, gap)
             each.gap = gap
             self.lines.append(each.text)
 
-    def _keep_operands(self, product: _Instruction) -> None:
+    def _keep_operands(self, product: Instruction) -> None:
         """Else the next read takes their registers, and must first wait for the product to end."""
         for operand in re.findall(r"<\d+ x \w+> %[-\w.$]+", product.text)[:2]:
             self.lines.append(f"  call void (...) @llvm.fake.use({operand})")
 
-    def _is_operand(self, each: _Instruction) -> bool:
+    def _is_operand(self, each: Instruction) -> bool:
         return each.role == "product" or (
             each.role in ("read", "renaming") and any(map(self._is_operand, each.users))
         )
@@ -218,4 +218,4 @@ class _Schedule:
 
 
 def interleaved(lines: list[str], pace: Pace) -> list[str]:
-    return _Schedule(_parse(lines), pace).run()
+    return Schedule(parse(lines), pace).run()

@@ -5,6 +5,7 @@ import re
 import triton
 
 NAME = re.compile(r"%[-\w.$]+")
+TILE_LOAD = r"\.(ptr\.buffer|tensor)\.load"
 # An instruction on two fp32 values cannot issue while the matrix pipe is busy.
 UNPACKED: dict[str, str | None] = {"target-features": "-packed-fp32-ops"}
 
@@ -42,9 +43,9 @@ def _with_declarations(llvm_ir: str) -> str:
     return "\n".join([llvm_ir, *missing, ""])
 
 
-def _with_early_arguments(llvm_ir: str) -> str:
+def _with_early_arguments(llvm_ir: str, load: str) -> str:
     """Those that place the first tile. LLVM would load each at its use, one wait after another."""
-    header, load = r"^define amdgpu_kernel [^(]*\((.*){\n", r"\.(ptr\.buffer|tensor)\.load"
+    header = r"^define amdgpu_kernel [^(]*\((.*){\n"
     found = re.search(f"{header}((?s:.*?)){load}", llvm_ir, re.MULTILINE)
     expect(found, "a kernel that loads a tile")
     assert found
@@ -55,6 +56,6 @@ def _with_early_arguments(llvm_ir: str) -> str:
     return "".join([llvm_ir[: found.start(2)], *uses, llvm_ir[found.start(2) :]])
 
 
-def finished(llvm_ir: str, attributes: dict[str, str | None]) -> str:
-    """The rewrites that every tuned kernel ends with."""
-    return _with_declarations(_with_early_arguments(_with_attributes(llvm_ir, attributes)))
+def finished(llvm_ir: str, attributes: dict[str, str | None], load: str = TILE_LOAD) -> str:
+    """The rewrites that every tuned kernel ends with. `load` matches its loads of tiles."""
+    return _with_declarations(_with_early_arguments(_with_attributes(llvm_ir, attributes), load))

@@ -43,7 +43,7 @@ def _without_order_barriers(llvm_ir: str) -> str:
     return llvm_ir
 
 
-def _with_ballot(llvm_ir: str, C: Constants) -> str:
+def with_ballot(llvm_ir: str, C: Constants) -> str:
     """In the place of the markers of `in_any_lane`."""
     flags = VOTE.findall(llvm_ir)
     expect(0 < len(flags) <= 2, "a vote for each of a lane's rows")
@@ -97,5 +97,5 @@ def with_hints(llvm_ir: str, C: Constants) -> str:
     if C.chip.async_copies == "tensor":
         waits = sorted(re.findall(r"call .*wait\.tensorcnt\(i16 (\d+)", llvm_ir))
         expect(waits == ["0", "2", "2"], "the kernel's own counts in its waits for copies")
-    llvm_ir = _scheduled(_with_ballot(with_names(_without_order_barriers(llvm_ir)), C), C)
+    llvm_ir = _scheduled(with_ballot(with_names(_without_order_barriers(llvm_ir)), C), C)
     return finished(llvm_ir, _attributes(llvm_ir, C))

@@ -24,6 +24,12 @@ def in_any_lane(flags: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def uniform(value: tl.tensor) -> tl.tensor:
+    """An int32 that all of an AMD wave's lanes have. LLVM then keeps it in a scalar register."""
+    return _intrinsic("llvm.amdgcn.readfirstlane.i32", value)
+
+
+@triton.jit
 def count_ones(bits: tl.tensor) -> tl.tensor:
     return _intrinsic("llvm.ctpop.i64", bits).to(tl.int32)
 

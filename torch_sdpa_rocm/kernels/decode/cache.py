@@ -64,7 +64,7 @@ def _widen_by_bits(bits: tl.tensor, IS_FNUZ: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _widen(tile: tl.tensor, DTYPE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+def widen(tile: tl.tensor, DTYPE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
     """Every dtype holds fp8 exactly."""
     if C.fp8 != "none":
         if C.fp8 != C.chip.native_fp8:
@@ -106,7 +106,7 @@ def read_rows(
 ) -> tl.tensor:
     """Keys that do not exist read as zeros."""
     rows = _row_addresses(cache, head, places)
-    return _widen(_load_rows(rows, places, first_column, COLUMNS, WIDTH), DTYPE, C)
+    return widen(_load_rows(rows, places, first_column, COLUMNS, WIDTH), DTYPE, C)
 
 
 @triton.jit
@@ -119,7 +119,7 @@ def read_value_pairs(
     """
     rows = tl.multiple_of(_row_addresses(cache, head, places).to(tl.pointer_type(tl.int16)), 16)
     pairs = _load_rows(rows, places, 0, tile_width(C.value_dim) // 2, C.value_dim // 2)
-    return _widen(pairs.to(tl.int8), DTYPE, C), _widen((pairs >> 8).to(tl.int8), DTYPE, C)
+    return widen(pairs.to(tl.int8), DTYPE, C), widen((pairs >> 8).to(tl.int8), DTYPE, C)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from ..arguments import BlockTable, Cache
 from ..common.pages import find_keys
-from ..decode.cache import _widen
+from ..decode.cache import widen
 from ..decode.work import DecodeTile
 from .channel import Ring, await_empty, close_ring, next_turn, open_ring
 from .copy_engine import barrier, swizzled
@@ -87,10 +87,10 @@ def _widened(bits: gl.tensor, DTYPE: gl.constexpr, C: gl.constexpr) -> gl.tensor
             "mul.f16x2 sign, $1, zero; shr.b32 moved, $1, 3;"
             "lop3.b32 moved, moved, 0x0FF00FF0, sign, 0xEA; mul.bf16x2 $0, moved, factor; }"
         )
-        halves = _widen(bits, gl.float16, C)
+        halves = widen(bits, gl.float16, C)
         return gl.inline_asm_elementwise(MOVE, "=r,r", [halves], gl.bfloat16, True, 2)
     else:
-        return _widen(bits, DTYPE, C)
+        return widen(bits, DTYPE, C)
 
 
 @gluon.jit
