@@ -9,6 +9,7 @@ from ..common.step import CHUNK_TILES, DECODE_SLOTS, RECORDS, SPLITS, TOKENS, pl
 
 # csrc/hip/select/decode.cpp has the same two.
 MOST_SPLITS, BALANCING_LENGTH = tl.constexpr(512), tl.constexpr(4)
+BISECTIONS = tl.constexpr(4)
 
 
 @triton.jit
@@ -47,11 +48,45 @@ def _measure(
 
 
 @triton.jit
+def _measure_from(
+    first: tl.tensor, reached: tl.tensor, known: tl.tuple, batch: Batch, step: Step
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The first runs, which in most steps are all, are `known`."""
+    ends, rows, tiles, seen = known
+    if first > 0:
+        ends, rows, tiles, seen = _measure(
+            first + tl.arange(0, ends.shape[0]), reached, batch, step
+        )
+    return ends, rows, tiles, seen
+
+
+@triton.jit
 def _split_length(work: tl.tensor, splits: tl.tensor, shortest: tl.tensor) -> tl.tensor:
     """A little over the share, so that the splits of all runs are at most that many."""
     share = work / tl.maximum(splits, 1).to(tl.float32) * (1 + 2.0**-12) + 1
     length = tl.where(splits > 0, tl.minimum(share, 2.0**30), 2.0**30)
     return tl.maximum(length.to(tl.uint32).to(tl.int32), shortest)
+
+
+@triton.jit
+def _length_for_one_round(
+    least: tl.tensor, known: tl.tuple, batch: Batch, step: Step, C: tl.constexpr
+) -> tl.tensor:
+    """The least limit on a split at which all start at once, or 0 if that is near twice `least`."""
+    found, failed = least * 0, least * 0
+    for bit in range(BISECTIONS):
+        tried = failed + (1 << BISECTIONS - 1 - bit)
+        length = least + (tried - 1) * (least >> BISECTIONS)
+        per_key = (1 + 2.0**-16) / length.to(tl.float32)  # so that no count is too low
+        reached, workgroups = least * 0, tl.full([C.tile_rows], 0.0, tl.float32)
+        for first in range(0, batch.shape.batch, C.tile_rows):
+            ends, _, tiles, seen = _measure_from(first, reached, known, batch, step)
+            reached = tl.max(ends)
+            splits = (seen.to(tl.float32) * per_key).to(tl.uint32) + 1
+            workgroups += splits.to(tl.float32) * tiles.to(tl.float32)
+        fits = tl.sum(workgroups) <= step.filling
+        found, failed = tl.where(fits, length, found), tl.where(fits, failed, tried)
+    return found
 
 
 @triton.jit
@@ -68,21 +103,27 @@ def plan_step(batch: Batch, step: Step, C: tl.constexpr) -> None:
     """One workgroup writes the lists of `common/step.py`. A run's splits follow its length."""
     count, lanes = batch.shape.batch, tl.arange(0, C.tile_rows)
     reached, work = count * 0, tl.full([C.tile_rows], 0.0, tl.float32)
+    known = _measure(lanes, reached, batch, step)
     for first in range(0, count, C.tile_rows):
-        ends, rows, tiles, seen = _measure(first + lanes, reached, batch, step)
+        ends, rows, tiles, seen = _measure_from(first, reached, known, batch, step)
         reached = tl.max(ends)
         work += tiles.to(tl.float32) * seen.to(tl.float32)
     length = tl.minimum(
         _split_length(tl.sum(work), step.filling, step.shortest),
         _split_length(tl.sum(work), step.balancing, BALANCING_LENGTH * step.shortest),
     )
+    limit = length * 0
+    if (step.balancing == 0) & (step.filling > 0):
+        limit = _length_for_one_round(length, known, batch, step, C)
+    length, rounds_up = tl.where(limit > 0, limit, length), (limit > 0).to(tl.int32)
 
     reached, chunk_tiles, slots, records = count * 0, count * 0, count * 0, count * 0
     for first in range(0, count + 1, C.tile_rows):
         runs = first + lanes
-        ends, rows, tiles, seen = _measure(runs, reached, batch, step)
+        ends, rows, tiles, seen = _measure_from(first, reached, known, batch, step)
         reached = tl.max(ends)
-        splits = tl.where(tiles > 0, tl.minimum(tl.maximum(seen // length, 1), MOST_SPLITS), 0)
+        splits = (seen - rounds_up) // length + rounds_up
+        splits = tl.where(tiles > 0, tl.minimum(tl.maximum(splits, 1), MOST_SPLITS), 0)
         tl.store(planned(batch, TOKENS) + runs, ends - rows, runs <= count)
         tl.store(planned(batch, SPLITS) + runs, splits, runs <= count)
         of_chunks = tl.where(tiles > 0, 0, tl.cdiv(rows, step.chunk_rows))
