@@ -17,7 +17,8 @@ from ..testing._trial_calls import Size, trial_arguments
 
 # With these few, the calls below split their keys, and the ragged one ranks its sequences.
 COMPUTE_UNITS = 8
-LONG, DECODING = Size(1, 1024, 1024, 2), (Size(1, 1, 1024, 2), Size(1, 16, 1024, 4))
+LONG = Size(1, 1024, 1024, 2)
+DECODING = Size(1, 1, 1024, 2), Size(1, 16, 1024, 2), Size(1, 16, 1024, 4)  # one for each tile
 # With few keys, and a few more, the tuned kernels for AMD have other tiles.
 PREFILL = LONG, Size(1, 1024, 256, 2), Size(1, 1024, 128, 2)
 WANTED = ((True, True, True), (False, True, False), (False, False, True))  # dQ, dK, dV

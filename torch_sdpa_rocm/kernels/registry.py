@@ -35,7 +35,9 @@ class Splitting:
     chips: tuple[str, ...]  # what their names begin with
     rows: int
     residents: int  # workgroups that fill a compute unit
-    balancing: int  # and as many as even out sequences of unknown lengths
+    # And as many as even out sequences of unknown lengths. With 0, for a kernel that is slow to
+    # start and end, a step's splits are as even as they can be in one round of workgroups.
+    balancing: int
     shortest: int = 128  # keys of a split that fills the chip; one that balances has four times
 
 
@@ -170,6 +172,11 @@ _RECORDS = [
          tuned=replace(_ON_AMD, fewest_rows=65, most_visible=512)),
     Kind("fwd_pingpong", _FWD, "tiles", "fwd_pingpong", _RESTORES_TANH, llvm_pass="pingpong_hints",
          tuned=replace(_ON_AMD, head_dims=_TO_128 + _OVER_128)),
+    Kind("mla", "amd.mla:mla", "splits", "mla", llvm_pass="mla_hints",
+         tuned=replace(_ON_AMD, head_dims=(MLA_DIMS,), scorings=("scaled", "softcap"),
+                       features=("softcap", "sinks", "alibi", "pages", "small pages", "fp8",
+                                 "scales"), is_latent=True),
+         splittings=tuple(Splitting(_AMD, rows, 1, 0) for rows in (16, 32, 64))),
     Kind("bwd_few_keys", _BWD, "tiles", "bwd_narrow", {"adds_dq": False},
          is_over_keys=True, llvm_pass="one_pass_hints",
          tuned=replace(_BWD_ON_AMD, fewest_rows=65, fewest_keys=33, most_keys=128)),
