@@ -43,6 +43,7 @@ constexpr int row_shl(int lane, int amount) { return lane % 16 + amount < 16 ? l
 constexpr int row_shr(int lane, int amount) { return lane % 16 >= amount ? lane - amount : -1; }
 constexpr int row_ror(int lane, int amount) { return (lane & ~15) | ((lane - amount) & 15); }
 constexpr int row_bcast(int lane, int last) { return (lane & ~last) - 1; }
+constexpr int row_newbcast(int lane, int pick) { return (lane & ~15) | pick; }
 constexpr int row_xmask(int lane, int mask) { return lane ^ mask; }
 constexpr int row_mirror(int lane, int) { return lane ^ 15; }
 constexpr int row_half_mirror(int lane, int) { return lane ^ 7; }
@@ -111,6 +112,7 @@ const std::map<std::string_view, Modifier> kModifiers{
     {"row_shr", {kDpp, set_dpp<row_shr>}},
     {"row_ror", {kDpp, set_dpp<row_ror>}},
     {"row_bcast", {kDpp, set_dpp<row_bcast>}},
+    {"row_newbcast", {kDpp, set_dpp<row_newbcast>}},
     {"row_xmask", {kDpp, set_dpp<row_xmask>}},
     {"row_mirror", {kDpp, set_dpp<row_mirror>}},
     {"row_half_mirror", {kDpp, set_dpp<row_half_mirror>}},

@@ -40,9 +40,27 @@ void Wave::reset(uint32_t poison) {
   scalars_written_.reset();
   next = program.entry;
   scc_bit = poison & 1;
-  scc_written_ = is_waiting = has_ended = false;
+  scc_written_ = is_waiting = has_ended = is_indexing = false;
   banks = 0;
   clock = {clock.wave};
+}
+
+// While indexing is on, m0's low byte is added to a vector instruction's first source.
+const Instruction& Wave::fetch() {
+  const Instruction& stored = *(current = &shared.program.instructions[next]);
+  if (!is_indexing || !stored.opcode || !stored.text.starts_with("v_")) return stored;
+  indexed_ = {.opcode = stored.opcode,
+              .operands = stored.operands,
+              .modifiers = stored.modifiers,
+              .words = stored.words,
+              .address = stored.address,
+              .text = stored.text};
+  for (Operand& operand : indexed_.operands) {
+    if (operand.kind == Kind::Vector && operand.bank_field == 0) {
+      operand.first += field(scalar_at(kM0), 0, 8);
+    }
+  }
+  return *(current = &indexed_);
 }
 
 void Wave::step() {

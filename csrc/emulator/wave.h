@@ -34,7 +34,8 @@ struct Registers {
   size_t next = 0;  // the program counter, as an index into the program
   std::array<uint32_t, kScalarRegisters> scalars = {};
   bool scc_bit = false;
-  uint8_t banks = 0;  // set by s_set_vgpr_msb
+  uint8_t banks = 0;         // set by s_set_vgpr_msb
+  bool is_indexing = false;  // set by s_set_gpr_idx_on
   std::vector<VectorRegister> vectors;
   std::vector<VectorRegister> scratch;  // one per dword of each lane's private memory
 
@@ -54,7 +55,8 @@ class Wave : public Registers {
   Wave(Surroundings& shared, int id);
 
   void reset(uint32_t poison);
-  void step();  // runs `current`
+  const Instruction& fetch();  // sets `current`
+  void step();                 // runs it
 
   uint64_t all_lanes() const { return low_bits(lanes); }
   uint64_t exec() const {
@@ -109,6 +111,7 @@ class Wave : public Registers {
  private:
   void run_dual(const Instruction& first, const Instruction& second);
 
+  Instruction indexed_;
   std::bitset<kScalarRegisters> scalars_written_;
   bool scc_written_ = false;
   uint32_t poison_ = 0;

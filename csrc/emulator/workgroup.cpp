@@ -123,7 +123,7 @@ void Workgroup::advance(Wave& wave) {
 void Workgroup::step(Wave& wave) {
   const Program& program = shared_.program;
   if (wave.next >= program.instructions.size()) fail("it runs off the end of the code");
-  const Instruction& instruction = *(wave.current = &program.instructions[wave.next]);
+  const Instruction& instruction = wave.fetch();
   model::Step record{.instruction = static_cast<uint32_t>(wave.next), .banks = wave.banks};
   Unfinished* unfinished = unfinished_.empty() ? nullptr : &unfinished_[wave.clock.wave];
   const bool is_logged = dispatch_.is_timed || (unfinished && instruction.counters.copies_into_lds);

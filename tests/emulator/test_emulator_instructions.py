@@ -39,6 +39,27 @@ def test_classes_of_floats():
         assert found[:9].tolist() == [1 - shift] * 9
 
 
+def test_a_lane_is_broadcast_to_its_row():
+    body = f"v_mov_b32_dpp v2, v0 row_newbcast:5 row_mask:0xf bank_mask:0xf\n {STORE}"
+    assert run_assembly("gfx942", body).tolist() == [lane // 16 * 16 + 5 for lane in range(64)]
+
+
+def test_only_the_first_source_is_indexed_and_only_while_that_is_on():
+    body = f"""
+        v_mov_b32 v3, 1
+        v_mov_b32 v5, 20
+        s_mov_b32 s8, 0x102
+        s_set_gpr_idx_on s8, gpr_idx(SRC0)
+        v_add_u32 v2, v3, v3
+        s_set_gpr_idx_off
+        v_add_u32 v2, v3, v2
+        {STORE}
+    """
+    assert run_assembly("gfx942", body)[0] == 22
+    with pytest.raises(RuntimeError, match="only the indexing of the first source"):
+        run_assembly("gfx942", body.replace("SRC0", "DST"))
+
+
 def test_a_signed_field_of_64_bits():
     body = f"""
         s_mov_b32 s8, 0x80000000

@@ -7,6 +7,7 @@ namespace {
 
 constexpr uint16_t kWorkgroupBarrier = 0xffff;
 constexpr uint16_t kReleaseRegistersMessage = 3;
+constexpr uint32_t kFirstSource = 1;
 constexpr uint64_t kModeRegister = 1;
 constexpr uint64_t kSchedulingRegister = 26;
 constexpr uint64_t kFirstTimingBitOfMode = 24;
@@ -54,6 +55,20 @@ void signal_and_wait(Wave& wave, const Instruction&) {
 void set_banks(Wave& wave, const Instruction& instruction) {
   wave.banks = *banks_set_by(instruction);
 }
+
+// m0 takes the index in its low byte, and the operands that it applies to in bits 12 to 15.
+void start_indexing(Wave& wave, const Instruction& instruction) {
+  const uint32_t index = field(instruction.words[0], 0, 8),
+                 mode = field(instruction.words[0], 8, 4);
+  if (index >= kScalarRegisters || mode != kFirstSource) {
+    fail("only the indexing of the first source by a register is emulated");
+  }
+  wave.set_scalar_at(kM0,
+                     (wave.scalars[kM0] & ~0xf0ff) | mode << 12 | (wave.scalar_at(index) & 0xff));
+  wave.is_indexing = true;
+}
+
+void stop_indexing(Wave& wave, const Instruction&) { wave.is_indexing = false; }
 
 void set_hardware_register(Wave& wave, const Instruction& instruction) {
   const uint64_t which = field(instruction.immediate(), 0, 6);
@@ -108,6 +123,8 @@ void add_control(Table& table) {
   table.add("s_barrier_wait", {wait_at_barrier, "*"});
 
   table.add("s_set_vgpr_msb", {set_banks, "*"});
+  table.add("s_set_gpr_idx_on", {start_indexing, "*"});
+  table.add("s_set_gpr_idx_off", {stop_indexing, "*"});
   table.add("s_setreg_imm32_b32", {set_hardware_register, "*"});
   table.add("s_getreg_b32", {get_hardware_register, "*"});
   table.add("s_sendmsg", {send_message, "*"});
