@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -17,7 +18,8 @@ WHEEL = "amd-aiter==0.1.7.post2.dev18"
 WHEEL_SHA256 = "fe139d74438217c35e87e3b961166bac8db2d381eadccb371da2e63615f05a31"
 # conftest.py replaces AITER_ASM_DIR, and hands its value on to pytest's workers under this name.
 CHOSEN_DIRECTORY = os.environ.get("TESTED_AITER_DIR", os.environ.get("AITER_ASM_DIR", ""))
-UNPACKED = cache_directory() / f"aiter-{WHEEL_SHA256[:16]}"
+UNPACKED = cache_directory() / f"aiter-attention-{WHEEL_SHA256[:16]}"
+WANTED = re.compile(r"/fmha_v3_|/mla_dec_stage1_")
 
 
 @functools.cache
@@ -31,7 +33,7 @@ def wheel_directory():
             options = "--quiet", "--no-deps", "--only-binary=:all:", "--dest", folder, "-r", pin
             subprocess.run([sys.executable, "-m", "pip", "download", *options], check=True)
             with zipfile.ZipFile(next(Path(folder).glob("*.whl"))) as wheel:
-                wheel.extractall(folder, [name for name in wheel.namelist() if "/fmha_v3_" in name])
+                wheel.extractall(folder, filter(WANTED.search, wheel.namelist()))
             if not UNPACKED.exists():  # Another test process may have been faster.
                 Path(folder, "aiter_meta/hsa").rename(UNPACKED)
     return UNPACKED
