@@ -66,7 +66,7 @@ void read_transposed(Wave& wave, const Instruction& instruction) {
   });
 }
 
-// Each lane reads 8 bytes. Lane l then takes byte l % 8 of eight lanes of its half of the wave.
+// Each lane reads 8 bytes. Lane l then takes byte l % 8 of eight lanes of its group of 16.
 void read_transposed_bytes(Wave& wave, const Instruction& instruction) {
   if (wave.exec() != wave.all_lanes()) fail("some lanes are inactive");
   const Lanes addresses = wave.read(instruction[1]);
@@ -76,7 +76,8 @@ void read_transposed_bytes(Wave& wave, const Instruction& instruction) {
   }
   load_lanes(wave, instruction[0], {8}, [&](int lane, u32* words) {
     for (int item = 0; item < 8; ++item) {
-      const int from = (lane & 16) + (lane & 8) / 2 + item % 4 + item / 4 * 8;
+      const int from = wave.lanes == 64 ? (lane & 48) + lane / 8 % 2 + 2 * item
+                                        : (lane & 16) + (lane & 8) / 2 + item % 4 + item / 4 * 8;
       words[item / 4] |= u32{rows[from][lane % 8]} << item % 4 * 8;
     }
   });
@@ -106,7 +107,7 @@ void add_lds_memory(Table& table) {
   add_pairs(table, "b32", {4});
   add_pairs(table, "b64", {8});
   table.add("ds_read_b64_tr_b16", {read_transposed<4>, "d0", kOffset});
-  table.add("ds_load_tr8_b64", {read_transposed_bytes, "d0", kOffset});
+  table.add("ds_read_b64_tr_b8 ds_load_tr8_b64", {read_transposed_bytes, "d0", kOffset});
   table.add("ds_load_tr16_b128", {read_transposed<8>, "d0", kOffset});
 }
 
