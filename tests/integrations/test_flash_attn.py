@@ -375,12 +375,12 @@ def test_pages_are_gathered_for_other_masks_and_for_gradients(backend):
 
 
 @pytest.mark.parametrize(("page_size", "dim"), [(768, 8), (16, 264)])
-def test_pages_and_heads_of_other_sizes_are_gathered(page_size, dim):
+def test_pages_and_heads_of_any_size_are_read_in_place(page_size, dim):
     form = Paged(dim=dim)
     form.page_size = page_size
     with record() as passes:
         form.check_forward(*CONVENTIONS["causal"])
-    assert operators_of(passes) == ["attention"]
+    assert operators_of(passes) == ["paged_attention"]
 
 
 @pytest.mark.parametrize("form", [Packed, Paged])
@@ -517,6 +517,8 @@ def paged_arguments(**changes):
         ({"max_seqlen_k": None}, "max_seqlen_k must be an integer, got None"),
         ({"dropout_p": 0.1}, "dropout_p must be 0 with a block_table, got 0.1"),
         ({"max_seqlen_q": 3}, "max_seqlen_q is less than the longest sequence"),
+        ({"max_seqlen_q": 1}, "max_seqlen_q is less than the longest sequence"),
+        ({"block_table": torch.tensor([[1], [-1]])}, "block_table points outside the cache"),
         ({"max_seqlen_k": 3}, "max_seqlen_k is less than the longest sequence"),
         ({"k": leaves(2, 4, 2, 8)[0], "deterministic": True}, "are not deterministic"),
     ],

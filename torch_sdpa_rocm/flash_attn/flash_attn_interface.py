@@ -21,6 +21,7 @@ from ._conventions import (
     without_autocast,
 )
 from ._dropout_matrix import dropout_matrix
+from ._kvcache import flash_attn_with_kvcache as flash_attn_with_kvcache
 from ._pages import attend_to_pages
 from ._sequences import lengths_of, padded, places
 
