@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._merging import apply_sinks
 from ..ops import attention, varlen_attention
+from ._transformers_batching import KEYWORDS, attend_in_step, is_step
 from ._transformers_deferred import Deferred
 from ._transformers_documents import Documents, as_bias, from_labels, from_offsets, may_be_packed
 from ._transformers_keywords import refusal_of
@@ -129,6 +130,34 @@ def _with_sinks_of_rows(output: Tensor, logsumexp: Tensor, sinks: Tensor) -> Ten
     return apply_sinks(*rows, sinks)[0].view(output.shape)
 
 
+def _of_heads(sinks: Tensor | None, query: Tensor) -> Tensor | None:
+    """Those that the operators take: one for each head."""
+    if sinks is None or sinks.dim() == 4:
+        return None
+    return sinks.flatten().to(torch.promote_types(query.dtype, torch.float32))
+
+
+def _refuse_biases(
+    module: torch.nn.Module,
+    mask: Tensor | None,
+    position_bias: Tensor | None,
+    indices: Tensor | None,
+    sinks: Tensor | None,
+) -> None:
+    """In continuous batching. A mask of ours knows only the step's own tokens, and is not used."""
+    for what, is_given in (
+        ("a mask of its own", mask is not None and not isinstance(mask, ReadOnlyMask)),
+        ("a position bias", position_bias is not None),
+        ("selected keys", indices is not None),
+        ("a sink for each row", sinks is not None and sinks.dim() == 4),
+    ):
+        if is_given:
+            raise ValueError(
+                f"sdpa_rocm: {type(module).__name__} attends with {what}, which continuous "
+                "batching does not support; use generate()"
+            )
+
+
 def attend(
     module: torch.nn.Module,
     query: Tensor,
@@ -145,8 +174,17 @@ def attend(
 ) -> tuple[Tensor, Tensor | None]:
     """A mask holds causality and the window, as for eager attention. Without one, flags do."""
     given = [name for name, argument in keywords.items() if argument is not None]
+    is_batched = is_step(keywords)
+    if is_batched:
+        given = [name for name in given if name not in KEYWORDS]
     if refusal := refusal_of(type(module), *given):
         raise ValueError(refusal)
+    sinks = keywords["s_aux"] if "s_aux" in given else keywords.get("sinks")
+    scores: dict[str, Any] = {"scale": scaling, "softcap": softcap}
+    if is_batched:
+        _refuse_biases(module, attention_mask, position_bias, keywords.get("indices"), sinks)
+        scores["sinks"] = _of_heads(sinks, query)
+        return attend_in_step(module, query, key, value, keywords, **scores), None
     if query.shape[0] != key.shape[0]:  # Learnt queries are shared by the batch.
         query = query.expand(key.shape[0], -1, -1, -1)
 
@@ -172,17 +210,14 @@ def attend(
         if has_weights or bias is not None or options:
             bias, documents = _combined(as_bias(documents, band, query, key), bias), None
     # Eager attention drops nothing outside training, whatever the layer asks for.
-    dropout = dropout if getattr(module, "training", True) else 0.0
-    scores: dict[str, Any] = {"scale": scaling, "softcap": softcap, "dropout_p": dropout}
-    sinks = keywords["s_aux"] if "s_aux" in given else keywords.get("sinks")
+    scores["dropout_p"] = dropout if getattr(module, "training", True) else 0.0
     if has_weights:
         output, weights = attention_with_weights(
             type(module), query, key, value, options, bias, sinks, **scores
         )
         return output.transpose(1, 2).contiguous(), weights
 
-    if sinks is not None and sinks.dim() != 4:
-        scores["sinks"] = sinks.flatten().to(torch.promote_types(query.dtype, torch.float32))
+    scores["sinks"] = _of_heads(sinks, query)
     if documents is not None:
         output, logsumexp = _in_documents(query, key, value, documents, **band, **scores)
     else:

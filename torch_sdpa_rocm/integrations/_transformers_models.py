@@ -10,6 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ._transformers_attention import NAME, TOWERS, attend
+from ._transformers_batching import allow_continuous_batching
 from ._transformers_documents import MARKS, marks_of
 from ._transformers_masks import TAKE_BOOLEAN_MASKS, make_mask
 from ._transformers_own_layers import (
@@ -109,6 +110,7 @@ def install() -> None:
     AttentionMaskInterface.register(NAME, make_mask)
     label_mask_functions()
     allow_in_configurations(NAME)
+    allow_continuous_batching(NAME)
     stock_check, stock_end = (
         PreTrainedModel.get_correct_attn_implementation,
         PreTrainedModel.post_init,
