@@ -1,5 +1,6 @@
 """The package as users get it: built by pip in isolation, and run outside the checkout."""
 
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ import pytest
 
 from support.environments import ROCM_STACKS, Environment, call, offline_pip
 from support.processes import ROOT, run, run_python
+from torch_sdpa_rocm import integrations
 
 SHIPPED = [
     "csrc",
@@ -71,6 +73,9 @@ def test_installed_package_runs_a_padded_batch(wheel, tmp_path, index):
     assert example.returncode == 0 and "largest error" in example.stdout, example.stderr
     where = run_python("import torch_sdpa_rocm; print(torch_sdpa_rocm.__file__)", root=site)
     assert where.stdout.startswith(str(site))
+    (installed,) = importlib.metadata.distributions(path=[str(site)])
+    (plugin,) = installed.entry_points.select(group="vllm.general_plugins")
+    assert plugin.load() is integrations.vllm.register
     arguments = "--arch", "gfx942", "--dtype", "bf16", "--head-dim", "64", "--output", tmp_path
     bundle = run("-m", "torch_sdpa_rocm", "precompile", *arguments, root=site)
     assert "Built 10 kernels." in bundle.stdout, bundle.stderr
