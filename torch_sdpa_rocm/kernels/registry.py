@@ -203,7 +203,7 @@ _RECORDS = [
          replace(_MOVING, keys=64, stages=2, waves_per_simd=3),
          tuned=replace(_ON_HOPPER, head_dims=(MLA_DIMS,), scorings=("scaled", "softcap"),
                        features=("softcap", "sinks", "alibi", *PAGE_FEATURES), is_latent=True),
-         splittings=(Splitting(_HOPPER, 64, 1, 2),)),
+         splittings=(Splitting(_HOPPER, 64, 1, 0),)),
     Kind("open_queue", "hopper.open_queue:open_queue", "ranks", replace(_MOVING, warps=1),
          depends_on=()),
     Kind("bwd_hopper", "hopper.bwd:bwd_hopper", "queue", "bwd_hopper", _HEAD_BY_HEAD,
