@@ -284,8 +284,8 @@ def test_a_paged_call_follows_autocast_and_refuses_gradients():
     query, cache = torch.zeros(1, 1, 1, 64), torch.zeros(1, 1, 16, 64, dtype=torch.float16)
     options = {"block_table": torch.tensor([[0]]), "key_lengths": torch.tensor([5])}
     with emulate("gfx942"), torch.autocast("cpu"):
-        kernels = explain(query, cache, cache, "paged_attention", **options).kernels
-        assert kernels == ["decode_fp16_d64_scaled_pages_fp16_rows16"]
+        (kernel,) = explain(query, cache, cache, "paged_attention", **options).kernels
+        assert kernel.endswith("_fp16_d64_scaled_pages_fp16_rows16")
         with pytest.raises(RuntimeError, match="paged_attention is not differentiable, but query"):
             explain(query.requires_grad_(), cache, cache, "paged_attention", **options)
 

@@ -144,9 +144,10 @@ def test_the_command_is_clean_on_all_three_targets():
     skip_unless_buildable("gfx1250")
     result = run_command("audit", "--dtype", "bf16", "--head-dim", "128", "--json")
     report = json.loads(result.stdout)
-    assert (result.returncode, report["ok"], len(report["kernels"])) == (0, True, 29)
+    assert (result.returncode, report["ok"], len(report["kernels"])) == (0, True, 38)
     for kernel in report["kernels"]:
-        is_forward = kernel["name"].startswith(("fwd", "decode_bf16", "asm_finish"))
+        name = kernel["name"]
+        is_forward = name.startswith(("fwd", "decode", "asm_finish")) and "combine" not in name
         assert bool(kernel["matrix_instructions"] and kernel["cross_lane_steps"]) == is_forward
 
 

@@ -225,9 +225,11 @@ with torch_sdpa_rocm.testing.emulate("gfx942") as chip:
 
 def test_default_bundle(tmp_path):
     result = run_command("precompile", "--arch", "gfx942", "--output", tmp_path, "--json")
-    assert result.returncode == 0 and "| 28/28 [" in result.stderr
+    assert result.returncode == 0 and "| 40/40 [" in result.stderr
     shapes = [f"{dtype}_d{dim}" for dtype in ("bf16", "fp16") for dim in (64, 128)]
     decode = "decode_{}_scaled_rows16", "decode_{}_scaled_rows64", "decode_combine_{}"
+    decode += "decode_stream_{}_scaled_rows16", "decode_few_heads_{}_scaled_rows16"
+    decode += ("decode_combine_rows_{}",)
     names = [f"fwd_{shape}" for shape in shapes]
     names += [name.format(shape) for shape in shapes for name in decode]
     names += [
@@ -240,4 +242,4 @@ def test_default_bundle(tmp_path):
     files = [f"{tmp_path}/gfx942/{name}.kernel" for name in names]
     assert sorted(json.loads(result.stdout)["kernels"]) == sorted(files)
     report = json.loads(run_command("info", "--json", SDPA_ROCM_BUNDLE_DIR=tmp_path).stdout)
-    assert report["bundle"]["kernels"] == {"gfx942": 28}
+    assert report["bundle"]["kernels"] == {"gfx942": 40}

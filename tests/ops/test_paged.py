@@ -283,7 +283,8 @@ def test_autocast_leaves_an_fp8_cache_alone():
     with emulate("gfx942") as chip, torch.autocast("cpu"):
         found = paged_attention(**call | {"query": call["query"].float()})
         assert_same(found, paged_attention(**call))
-    assert set(chip.launches) == {"decode_bf16_d128_scaled_pages_e4m3fnuz_rows16"}
+    (kernel,) = set(chip.launches)
+    assert kernel.endswith("_bf16_d128_scaled_pages_e4m3fnuz_rows16")
 
 
 @pytest.mark.parametrize(

@@ -206,7 +206,7 @@ def run_triton(spec: KernelSpec, chip: Chip, tiles: Tiles) -> CompiledKernel:
             stack.enter_context(
                 triton_compat.rewriting("llir", partial(module.with_hints, C=fixed))
             )
-        elif chip.matrix == "wmma":
+        elif chip.matrix == "wmma" and not kind.tuned:
             stack.enter_context(triton_compat.rewriting("ttgir", with_swizzles))
         elif kind.tuned and not chip.is_amd and is_narrowed(fixed):
             stack.enter_context(

@@ -17,7 +17,8 @@ class Row:
 
     A row whose `extras` is 1 leaves room for a bias, a soft cap, ALiBi, dropout, fp8 and small
     pages, except that a tuned kernel needs 2 for a floating bias.
-    For decode, `rows` must match too. `Tiles` explains the other columns.
+    For decode, `rows` must match too, and `bytes` of 1 means a cache in the chip's own fp8.
+    `Tiles` explains the other columns.
     """
 
     kernel: str
@@ -31,7 +32,8 @@ class Row:
         needs_extras |= spec.alibi or spec.pages in FP8_DTYPES or spec.small_pages
         widths = [int(width) for width in self.width.split("/")]
         return (
-            (self.kernel, self.bytes) == (KINDS[spec.kind].tiles, ELEMENT_BYTES[spec.dtype])
+            self.kernel == KINDS[spec.kind].tiles
+            and self.bytes in (ELEMENT_BYTES[spec.dtype], ELEMENT_BYTES[spec.key_dtype])
             and spec.rows in (0, self.tiles.rows)
             and spec.head_dim <= widths[0]
             and spec.value_dim <= widths[-1]
@@ -56,7 +58,7 @@ def choose_tiles(spec: KernelSpec, chip: Chip) -> Tiles:
     if not isinstance(kind.tiles, str):
         return kind.tiles if isinstance(kind.tiles, Tiles) else kind.tiles(spec.head_dim)
     for row in read_table(table_path(chip)):
-        if row.covers(spec):
+        if row.covers(spec) and (row.bytes > 1 or spec.pages == chip.native_fp8):
             # What seldom runs should compile quickly, and need no scratch memory.
             plainest = replace(row.tiles, stages=1, descriptors=0, loops=1)
             return plainest if kind.constants.get("is_redo") else row.tiles

@@ -46,7 +46,8 @@ class Tuned:
     """What a Gluon kernel serves, beside any lengths, band and packing, in place of the portable.
 
     A backward one gives dQ, dK and dV, from the shifts, deltas and redo flags that the last kind
-    before it writes (`common/one_pass.py`). One with no chips runs only after another.
+    before it writes (`common/one_pass.py`). One with no chips runs only after another. The kind
+    after a decode kernel takes the place of `decode_combine`.
     """
 
     chips: tuple[str, ...]
@@ -62,6 +63,8 @@ class Tuned:
     fewest_keys: int = 0
     most_keys: int = 0  # 0 is no limit
     most_visible: int = 0  # keys that one row sees, unless Sq is at most 128
+    most_rows: int = 0  # of a decode call, in all the heads that share a key head
+    fewest_units: int = 0  # of the chip, for each key head of each sequence
     # Up to this D, the portable forward is faster with a floating bias for each head and row.
     slow_bias_dim: int = 0
     adds_dq: bool = False  # to an fp32 buffer, in no fixed order
@@ -106,6 +109,12 @@ def _glue_tiles(head_dim: int) -> Tiles:
     return replace(_MOVING, warps=1 if head_dim <= 64 else 2 if head_dim <= 128 else 4)
 
 
+def _whole_row_tiles(value_dim: int) -> Tiles:
+    """Columns, and as many splits as registers hold."""
+    columns = 1 << (value_dim - 1).bit_length()
+    return replace(_MOVING, rows=columns, keys=min(8192 // columns, 64), warps=1)
+
+
 _DQ, _DKDV = "portable.bwd_dq:bwd_dq", "portable.bwd_dkdv:bwd_dkdv"
 _AMD, _HOPPER = ("gfx942", "gfx950", "gfx1250"), ("sm_90",)
 _ROWS = ("rows",)
@@ -121,6 +130,16 @@ _ON_HOPPER = Tuned(
     scorings=SCORINGS,
     fewest_rows=65,
 )
+_STREAMED = tuple((dim, dim) for dim in range(64, 257, 16))
+_DECODE_ON_AMD = replace(
+    _ON_AMD,
+    head_dims=(*_STREAMED, (192, 128)),
+    features=("softcap", "sinks", "alibi", "pages", "fp8", "scales"),
+    scorings=("scaled", "softcap"),
+    after=("decode_combine_rows",),
+    most_rows=16,
+)
+_STREAM = "amd.decode:decode_stream"
 _FWD, _BWD = "amd.fwd_pingpong:fwd_pingpong", "amd.bwd_one_pass:bwd_one_pass"
 _RESTORES_TANH = {"restores_tanh": True}
 _PACK = "common.bias_packing:pack_bias"
@@ -161,8 +180,17 @@ _RECORDS = [
          amd_options={"matrix_instr_nonkdim": 16},  # so that a wave can own 16 rows
          splittings=tuple(Splitting((chips,), rows, residents, 16)
                           for chips, residents in (("gfx", 8), ("sm", 2)) for rows in (16, 64))),
+    # One workgroup to a unit leaves the fewest splits to combine, but none hides another's start.
+    Kind("decode_few_heads", _STREAM, "splits", "decode_few_heads",
+         tuned=replace(_DECODE_ON_AMD, head_dims=tuple(d for d in _STREAMED if d in _TO_128),
+                       fewest_keys=1024, fewest_units=8),
+         splittings=(Splitting(_AMD, 16, 1, 0, 256),)),
+    Kind("decode_stream", _STREAM, "splits", "decode_stream", tuned=_DECODE_ON_AMD,
+         splittings=(Splitting(_AMD, 16, 2, 6, 128),)),
     Kind("decode_combine", "decode.combine:decode_combine", "output_columns",
          replace(_MOVING, rows=32, keys=64, warps=1)),  # columns, and splits
+    Kind("decode_combine_rows", "amd.decode_combine:decode_combine_rows", "output_columns",
+         _whole_row_tiles),
     Kind("plan_step", "decode.plan:plan_step", "single", replace(_MOVING, rows=128, warps=1),
          depends_on=(), bundled_by="--paged query"),
     Kind("write_cache", "decode.write_cache:write_cache", "tiles",

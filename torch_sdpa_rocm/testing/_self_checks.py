@@ -170,9 +170,9 @@ def _served(
     return _unpacked(*results, live)
 
 
-def _step(queries: int, dims: tuple[int, int] = (128, 128)) -> str | None:
+def _step(queries: int, dims: tuple[int, int] = (128, 128), keys: int = 320) -> str | None:
     """A sequence with this many rows, and a single token."""
-    arguments = _arguments(queries, 320, dims[0], value_dim=dims[1])
+    arguments = _arguments(queries, keys, dims[0], value_dim=dims[1])
     arguments["query_lengths"][1] = 1
     if dims == MLA_DIMS:
         arguments["value"] = arguments["key"][..., : dims[1]]
@@ -204,7 +204,8 @@ def _tuned_check(kind: Kind) -> Check:
     dims, dtype = kind.tuned.head_dims, TORCH_DTYPES[kind.tuned.dtypes[0]]
     dim, value_dim = next((usual for usual in [(64, 64), (192, 128)] if usual in dims), dims[0])
     if kind.splittings:
-        return Check("generated", partial(_step, 2, (dim, value_dim)), kind=kind)
+        keys = kind.tuned.fewest_keys or 320
+        return Check("generated", partial(_step, 2, (dim, value_dim), keys), kind=kind)
     keys = kind.tuned.most_keys or (300 if kind.tuned.most_visible else 600)
     run = _backward if kind.is_backward else _forward
     options: dict[str, Any] = {"dim": dim, "value_dim": value_dim, "dtype": dtype, "keys": keys}

@@ -61,11 +61,11 @@ Kind to_kind(py::handle record) {
             contains(depends_on, "extras")};
   if (const py::object tuned = record.attr("tuned"); !tuned.is_none()) {
     const auto list = fields_of(tuned);
-    kind.tuned =
-        Tuned{list("chips"),       list("dtypes"),    list("features"),     list("scorings"),
-              list("before"),      list("after"),     list("head_dims"),    list("fewest_rows"),
-              list("fewest_keys"), list("most_keys"), list("most_visible"), list("slow_bias_dim"),
-              list("adds_dq"),     list("is_latent")};
+    kind.tuned = Tuned{
+        list("chips"),        list("dtypes"),        list("features"),     list("scorings"),
+        list("before"),       list("after"),         list("head_dims"),    list("fewest_rows"),
+        list("fewest_keys"),  list("most_keys"),     list("most_visible"), list("most_rows"),
+        list("fewest_units"), list("slow_bias_dim"), list("adds_dq"),      list("is_latent")};
     TORCH_CHECK(!kind.is_backward || kind.tuned->chips.empty() || !kind.tuned->before.empty(),
                 "sdpa_rocm: ", kind.name,
                 " needs a kind before it that writes the deltas and the redo flags");

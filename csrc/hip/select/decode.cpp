@@ -81,7 +81,9 @@ void add_decode(const Problem& problem, const Inventory& inventory, Choice& choi
   }
   const KernelSpec spec = choice.kernels.emplace_back(kernel_spec(problem, kind, queries));
   if (choice.splits > 1 || choice.step.most_splits() > 0) {
-    KernelSpec combine{&kind_named("decode_combine"), spec.value_dim, spec.value_dim, spec.dtype};
+    const bool has_its_own = kind.tuned && !kind.tuned->after.empty();
+    const Kind& joining = kind_named(has_its_own ? kind.tuned->after.front() : "decode_combine");
+    KernelSpec combine{&joining, spec.value_dim, spec.value_dim, spec.dtype};
     combine.packed = spec.packed;
     choice.kernels.push_back(combine);
   }

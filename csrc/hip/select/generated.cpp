@@ -77,12 +77,18 @@ bool is_for(const Kind& kind, const Problem& problem, const Pass& pass) {
 // As `PAGE_FEATURES` in kernels/registry.py has them.
 Features features_of_pages(const Problem& problem, const KernelSpec& spec) {
   Features features;
+  // A decode kernel reads any cache in place, as if each batch element were a page.
+  if (!problem.keys.paging && spec.kind->grid != GridRule::Splits) return features;
+  // One whose columns lie apart is copied.
+  const auto is_far = [](const at::Tensor& cache) {
+    return (cache.stride(3) == 1 || cache.size(3) == 1) && !has_near_rows(cache);
+  };
+  if (is_far(problem.key) || is_far(problem.value)) features.push_back("far slots");
   if (!problem.keys.paging) return features;
   if (spec.small_pages) features.push_back("small pages");
   if (spec.pages != spec.dtype) features.push_back("fp8");
   if (problem.keys.paging->key_scale.defined() || problem.keys.paging->value_scale.defined())
     features.push_back("scales");
-  if (!has_near_rows(problem.key) || !has_near_rows(problem.value)) features.push_back("far slots");
   return features;
 }
 
@@ -136,6 +142,12 @@ bool serves(const Kind& kind, const Problem& problem, const Pass& pass, const In
                                                  : of_tests;
   if (!decoded_queries && problem.queries.longest < fewest_rows) {
     return no(" is not expected to be faster for Sq up to ", fewest_rows - 1);
+  }
+  if (tuned.most_rows && decoded_queries * (problem.heads / problem.key_heads) > tuned.most_rows) {
+    return no(" takes up to ", tuned.most_rows, " rows for each key head");
+  }
+  if (tuned.fewest_units * problem.sequences() * problem.key_heads > problem.gpu->compute_units) {
+    return no(" is not expected to be faster for this many key heads");
   }
   if (problem.keys.longest < tuned.fewest_keys) {
     return no(" is not expected to be faster for Sk up to ", tuned.fewest_keys - 1);

@@ -43,7 +43,7 @@ struct Splitting {
 struct Tuned {
   Names chips, dtypes, features, scorings, before, after;
   std::vector<std::pair<int64_t, int64_t>> head_dims;
-  int64_t fewest_rows, fewest_keys, most_keys, most_visible, slow_bias_dim;
+  int64_t fewest_rows, fewest_keys, most_keys, most_visible, most_rows, fewest_units, slow_bias_dim;
   bool adds_dq, is_latent;
 };
 

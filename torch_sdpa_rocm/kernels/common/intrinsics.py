@@ -13,6 +13,15 @@ def _intrinsic(name: Any, value: Any, is_pure: Any = True, _semantic: Any = None
     return core.extern_elementwise("", "", [value], overloads, bool(is_pure), _semantic=_semantic)
 
 
+@core.extern
+def intrinsic(name: Any, result: Any, *operands: Any, _semantic: Any = None) -> Any:
+    """A pure one, with a result of that type."""
+    tensors = [_semantic.to_tensor(operand) for operand in operands]
+    dtype = core._unwrap_if_constexpr(result)
+    overloads = {tuple(tensor.dtype for tensor in tensors): (name.value, dtype)}
+    return core.extern_elementwise("", "", tensors, overloads, True, _semantic=_semantic)
+
+
 @triton.jit
 def in_any_lane(flags: tl.tensor) -> tl.tensor:
     """Of this wave. Triton makes a scalar only of all waves' values.

@@ -51,7 +51,8 @@ def _combine_row(
 
 
 @triton.jit
-def _combine(
+def combine_rows(
+    COMBINE_ROW: tl.constexpr,
     output: Rows,
     logsumexp: tl.tensor,
     partials: Partials,
@@ -68,12 +69,12 @@ def _combine(
         share = packed_share(turn % sequences + 1, batch)
         turns = tl.num_programs(0) // (PARTS * shape.heads * sequences)
         for row in range(turn // sequences, tl.where(share.splits > 1, share.rows, 0), turns):
-            _combine_row(output, logsumexp, partials, shape, share, head, row, first, COLUMNS, C)
+            COMBINE_ROW(output, logsumexp, partials, shape, share, head, row, first, COLUMNS, C)
     else:
         pair, row = number // shape.queries, number % shape.queries
         share = padded_share((pair // shape.heads).to(tl.int64), shape, partials)
         head = pair % shape.heads
-        _combine_row(output, logsumexp, partials, shape, share, head, row, first, COLUMNS, C)
+        COMBINE_ROW(output, logsumexp, partials, shape, share, head, row, first, COLUMNS, C)
 
 
 @triton.jit(repr=symbol_of)
@@ -86,6 +87,6 @@ def decode_combine(
     takes a whole row.
     """
     if partials.takes_whole_rows != 0:
-        _combine(output, logsumexp, partials, batch, tile_width(C.value_dim), C)
+        combine_rows(_combine_row, output, logsumexp, partials, batch, tile_width(C.value_dim), C)
     else:
-        _combine(output, logsumexp, partials, batch, C.tile_rows, C)
+        combine_rows(_combine_row, output, logsumexp, partials, batch, C.tile_rows, C)
