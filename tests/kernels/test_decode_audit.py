@@ -1,4 +1,4 @@
-"""What gfx1250's decode kernels must not hold, and that the audit would see it."""
+"""What gfx1250's plain decode kernels must not hold, and that the audit would see it."""
 
 import dataclasses
 import struct
@@ -29,7 +29,8 @@ def kernels_for(forwards):
     for forward in forwards:
         split = dataclasses.replace(forward, kind="decode")
         specs |= dict.fromkeys(dataclasses.replace(split, rows=rows) for rows in (16, 64))
-        specs[KernelSpec(forward.dtype, *[forward.value_dim] * 2, kind="decode_combine")] = None
+        combine = KernelSpec(forward.dtype, *[forward.value_dim] * 2, kind="decode_combine")
+        specs[dataclasses.replace(combine, packed=forward.packed)] = None
     return [find_kernel("gfx1250", spec) for spec in specs]
 
 
@@ -64,7 +65,10 @@ decode_bf16_d128_scaled_pages_e4m3fnuz_rows64: 4 x wave32, {'v_wmma_f32_16x16x32
 
 
 def test_other_variants(request):
-    forwards = [KernelSpec("bf16", 128, 128, "softcap", "fp32", "keys")]
+    forwards = [
+        KernelSpec("bf16", 128, 128, "softcap", "fp32", "keys"),
+        KernelSpec("bf16", 128, 128, "scaled", packed=True, pages="bf16"),
+    ]
     if request.config.getoption("full"):
         forwards += [
             KernelSpec(dtype, dim, dim, "softcap", pages=cache, small_pages=is_small)
@@ -80,7 +84,7 @@ def test_other_variants(request):
         facts = "problems", "vector_spills", "scratch_bytes", "lds_reduction_steps"
         assert [audit[fact] for fact in facts] == [[], 0, 0, 0], kernel.name
         # The others park some scalars in the lanes of a vector register.
-        if "bf16_d128" in kernel.name:
+        if "bf16_d128" in kernel.name and "packed" not in kernel.name:
             assert audit["scalar_spills"] <= (5 if compiler.triton_version() == (3, 8) else 0)
 
 

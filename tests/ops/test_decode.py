@@ -5,8 +5,10 @@ import torch
 
 from support.checks import INF, NAN, assert_same, check_call, check_gradients, random_inputs
 from support.processes import ROOT, run
+from support.tuning import NEVER, tuned_from
 from torch_sdpa_rocm import attention, explain
-from torch_sdpa_rocm.testing import emulate
+from torch_sdpa_rocm.testing import _emulator, emulate
+from torch_sdpa_rocm.testing._emulation import standing_in
 
 BOTTOM_RIGHT = {"is_causal": True, "alignment": "bottom_right"}
 
@@ -99,8 +101,10 @@ def test_gradients_after_it(backend):
 
 
 def test_which_calls_take_it():
+    """Where no tuned kernel does. tests/kernels/test_decode_stream.py has AMD's."""
+
     def kernels(queries, keys, **options):
-        with emulate("gfx950"):
+        with emulate("gfx950"), tuned_from(NEVER):
             names = explain(*decode_inputs(1, keys, queries), **options).kernels
         return [name.partition("_bf16")[0] + name.partition("scaled")[2] for name in names]
 
@@ -112,9 +116,13 @@ def test_which_calls_take_it():
     assert kernels(1, 256, dropout_p=0.1, dropout_seed=torch.tensor([1])) == ["fwd"]
 
 
-def test_heads_that_share_keys_share_the_matrix_work():
+@pytest.mark.parametrize("fewest_tuned_rows", [0, NEVER], ids=["tuned", "plain"])
+def test_heads_that_share_keys_share_the_matrix_work(fewest_tuned_rows):
+    """On one compute unit, so that each split is many steps long."""
+
     def matrix_instructions(heads, length):
-        with emulate("gfx950") as chip:
+        unit = _emulator.device_for_share(_emulator.DEVICES.index("gfx950"), 256)
+        with standing_in(unit, "to_barrier") as chip, tuned_from(fewest_tuned_rows):
             attention(*decode_inputs(1, 2048, heads=heads, key_heads=1), torch.tensor([length]))
         return chip._stream.launches[0].matrix_instructions
 

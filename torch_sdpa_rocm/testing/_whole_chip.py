@@ -53,7 +53,9 @@ def _order_of_ours(launch: LaunchRecord, share: Share, units: int) -> list[int]:
         return list(range(count)) * share.batches
     if KINDS[kind].grid == "bias_runs":
         return [index for index in range(count) for _ in range(share.bias_copies)]
-    by_element = KINDS[kind].grid in ("tiles", "splits")
+    if KINDS[kind].grid == "splits":  # Each split of all key heads (`kernels/decode/work.py`)
+        return [index for index in range(count) for _ in range(share.parts)]
+    by_element = KINDS[kind].grid == "tiles"
     runs = _runs(count, count // share.elements if by_element else count)
     heads = [run for run in runs * share.batches for _ in range(share.key_heads)]
     order: list[int] = []

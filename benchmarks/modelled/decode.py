@@ -1,0 +1,107 @@
+"""Models decode on AMD chips, as a share of HBM's bandwidth, with every kernel of a call counted.
+
+Only the bytes of valid K and V count as work. Nothing that it prints was measured.
+"""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from torch_sdpa_rocm import attention, paged_attention
+from torch_sdpa_rocm.kernels.chips import AMD_ARCHITECTURES, find_chip
+from torch_sdpa_rocm.testing._trial_calls import TORCH_DTYPES
+from torch_sdpa_rocm.testing._whole_chip import Share, model_call
+
+from ..accuracy import LARGEST_RELATIVE_ERROR
+from ..runners import shuffled_pages
+from ..workloads import WORKLOADS, Inputs, Workload, make_inputs
+from . import contenders
+from .passes import Figure
+
+HBM = {"gfx942": 4.177, "gfx950": 6.3, "gfx1250": 18.5}  # TB/s, as in csrc/emulator/model/rates.h
+CACHES = ("contiguous", "pages", "fp8 pages", "packed", "fp8 packed")
+KERNELS = {"tuned": contenders.ours, "plain": contenders.portable}
+BY_NAME = {workload.name: workload for workload in WORKLOADS if workload.decode}
+
+
+def _call_of(inputs: Inputs, cache: str, chip: str) -> Callable[[], tuple[Tensor, Tensor]]:
+    lengths = inputs.key_lengths
+    if cache == "contiguous":
+        given = lengths if inputs.workload.padded else None
+        return partial(attention, *inputs.tensors, key_lengths=given)
+    key, value, table = shuffled_pages(inputs)
+    if cache.startswith("fp8"):
+        dtype = TORCH_DTYPES[str(find_chip(chip).native_fp8)]
+        key, value = key.to(dtype), value.to(dtype)
+    if cache.endswith("pages"):
+        return partial(paged_attention, inputs.query, key, value, table, lengths)
+    offsets = torch.arange(len(lengths) + 1, dtype=torch.int32)
+    tensors = inputs.query[:, :, 0], key, value, table, lengths
+    return partial(paged_attention, *tensors, cu_seqlens_q=offsets, max_seqlen_q=1)
+
+
+def model(workload: Workload, cache: str, chip: str, kernel: str = "tuned") -> Figure:
+    """One key head is run, and its results are checked against the CPU backend's."""
+    shape = replace(workload, heads=workload.heads // workload.key_heads, key_heads=1)
+    inputs = make_inputs(shape, torch.device("cpu"))
+    call = _call_of(inputs, cache, chip)
+    results: list[Tensor] = []
+    with KERNELS[kernel](chip):
+        share = Share(workload.batch, workload.key_heads)
+        launches = model_call(chip, share, lambda: results.extend(call()))
+    expected = call()[0].float()
+    if not (error := (results[0] - expected).norm() / expected.norm()) <= LARGEST_RELATIVE_ERROR:
+        raise RuntimeError(f"wrong result on {chip}, off by {error:.3g}")
+    work = inputs.useful_work() * workload.key_heads / (2 if cache.startswith("fp8") else 1)
+    return Figure(work, launches, 0)
+
+
+def _row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def _rows_of(workload: Workload, chip: str, arguments: argparse.Namespace) -> None:
+    seconds = {}
+    for cache in (cache for cache in CACHES if cache in arguments.cache):
+        figure = model(workload, cache, chip, arguments.kernel)
+        seconds[cache] = figure.seconds
+        in_bf16 = seconds.get(cache.removeprefix("fp8 ")) if cache.startswith("fp8") else None
+        _row(
+            chip,
+            workload.name,
+            f"{workload.heads}/{workload.key_heads}, {workload.head_dim}",
+            cache,
+            " + ".join(f"{sum(launch.seconds.values()) * 1e6:.1f}" for launch in figure.launches),
+            f"{figure.rate:.2f}",
+            f"{figure.rate / HBM[chip]:.2f}",
+            f"{in_bf16 / figure.seconds:.2f}" if in_bf16 else "",
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.modelled.decode", description=__doc__)
+    parser.add_argument("--arch", nargs="+", choices=AMD_ARCHITECTURES, default=AMD_ARCHITECTURES)
+    parser.add_argument("--workload", nargs="+", choices=BY_NAME, default=BY_NAME)
+    parser.add_argument("--cache", nargs="+", choices=CACHES, default=CACHES)
+    parser.add_argument("--group", nargs="+", type=int, default=[4], help="heads to a key head")
+    parser.add_argument("--head-dim", nargs="+", type=int, default=[128])
+    parser.add_argument("--kernel", choices=KERNELS, default="tuned")
+    arguments = parser.parse_args()
+
+    names = "Chip", "Workload", "Hq/Hk, D", "Cache", "Launches, µs", "TB/s", "Of HBM", "Of bf16"
+    _row(*names)
+    _row(*["---"] * len(names))
+    for chip in arguments.arch:
+        for workload in (BY_NAME[name] for name in arguments.workload):
+            for dim in arguments.head_dim:
+                for group in arguments.group:
+                    shape = replace(workload, heads=group * workload.key_heads, head_dim=dim)
+                    _rows_of(shape, chip, arguments)
+
+
+if __name__ == "__main__":
+    main()
