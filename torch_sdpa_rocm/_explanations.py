@@ -127,7 +127,8 @@ class Recording(list[Explanation]):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes which kernels ran, for `python -m torch_sdpa_rocm precompile --recording`."""
         jobs = [job for run in list(self) for job in run._jobs]
-        writers = [(chip, spec.writer) for chip, spec in jobs if spec.pages != "none"]
+        paged = ((chip, spec) for chip, spec in jobs if spec.pages != "none")
+        writers = [(chip, writer) for chip, spec in paged for writer in spec.writers]
         write_kernel_list(Path(path), jobs + writers)
 
     def __repr__(self) -> str:

@@ -143,6 +143,15 @@ def test_keys_that_change_after_the_update_are_refused(caplog):
     assert "changes its keys or values after" in failure_of(tiny("jetmoe", kv_channels=8, num_key_value_heads=2), caplog)  # fmt: skip
 
 
+@pytest.mark.skipif(VERSION >= (5, 25), reason="later layers update the cache themselves")
+@pytest.mark.parametrize(
+    ("family", "complaint"),
+    [("stablelm", "does not pass the paged cache on"), ("diffllama", "attends twice")],
+)
+def test_layers_that_would_misuse_the_cache_are_refused(family, complaint, caplog):
+    assert complaint in failure_of(tiny(family, num_key_value_heads=2), caplog)
+
+
 def test_a_position_bias_is_refused(caplog):
     model = tiny("llama")
     model.model.layers[0].self_attn.register_forward_pre_hook(

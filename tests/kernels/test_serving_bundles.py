@@ -40,8 +40,8 @@ def test_the_paged_option_covers_every_kind_of_call(chip, dims):
     finally:
         native.exchange_stand_in(*outer)
         native.clear_plans()
-    suffix = "_dv0" * (dims[0] == 576)
-    assert f"write_cache_bf16_d{dims[0]}{suffix}_pages_e4m3fn" in bundled
+    for sizes in ("d576_dv0", "d512_dv64") if dims[0] == 576 else ("d128",):
+        assert f"write_cache_bf16_{sizes}_pages_e4m3fn" in bundled
 
 
 def test_a_recording_names_the_kernel_that_fills_the_cache(tmp_path):

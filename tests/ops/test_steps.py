@@ -77,6 +77,7 @@ def test_more_sequences_than_the_plan_takes_at_once(backend):
 def test_no_sequences(backend):
     call, _ = make_step([1], [5], padding=(0, 2))
     call |= {name: call[name][:0] for name in ("block_table", "key_lengths")}
+    call["alibi_slopes"] = torch.ones(0, 4)
     output, logsumexp = paged_attention(**call | {"cu_seqlens_q": call["cu_seqlens_q"][:1]})
     assert output.shape == (3, 4, 128) and not output.any() and logsumexp.isneginf().all()
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from torch_sdpa_rocm import write_cache
+from torch_sdpa_rocm import paged_attention, write_cache
 
 FP8 = [torch.float8_e4m3fn, torch.float8_e4m3fnuz]
 
@@ -166,3 +166,22 @@ def test_compiled_code_writes_to_interleaved_views():
     torch.compile(write, fullgraph=True)(both, call["key"], call["value"], call["slots"])
     write_cache(**call)
     assert torch.equal(both, torch.cat([call["key_cache"], call["value_cache"]], 3))
+
+
+@pytest.mark.parametrize("is_latent", [False, True])
+def test_a_compiled_layer_takes_each_layers_views_of_one_pool(is_latent):
+    table, lengths, slots = torch.tensor([[1, 0]]), torch.tensor([20]), torch.tensor([3])
+
+    def layer(query, key, key_cache, value_cache):
+        write_cache(key, None if is_latent else key, key_cache, None if is_latent else value_cache, slots)  # fmt: skip
+        return paged_attention(query, key_cache, value_cache, table, lengths)[0]
+
+    def views(pages):
+        return pages[..., :64], pages[..., :32] if is_latent else pages[..., 64:]
+
+    torch.compiler.reset()
+    compiled, pool = torch.compile(layer, fullgraph=True), torch.randn(3, 2, 1, 16, 128)
+    inputs, twin = (torch.randn(1, 4, 1, 64), torch.randn(1, 1, 64)), pool.clone()
+    for pages, expected in zip(pool, twin, strict=True):
+        assert torch.equal(compiled(*inputs, *views(pages)), layer(*inputs, *views(expected)))
+    assert torch.equal(pool, twin)

@@ -52,7 +52,7 @@ def _for_variant(spec: KernelSpec, options: argparse.Namespace) -> Iterator[Kern
         operator, arguments = trial_arguments(spec, size, torch.empty)
         yield from specs_of_every_choice(operator, **arguments)
     if spec.pages != "none":
-        yield spec.writer
+        yield from spec.writers
     gradients = WANTED * (options.backward and spec.pages == "none")
     for size, wanted, has_sinks in itertools.product(PREFILL, gradients, {False, options.sinks}):
         operator, arguments = trial_arguments(spec, size, torch.empty)

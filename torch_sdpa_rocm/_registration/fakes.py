@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .aliased_caches import guard_offsets
 from .schemas import BACKWARD_OF, DIFFERENTIABLE, PAGED, WITH_RESIDUAL, WRITERS, by_name
 
 _MAY_BE_ON_CPU = {
@@ -45,6 +46,9 @@ def _checked(operator: Any, arguments: tuple[Any, ...], **keywords: Any) -> dict
             raise RuntimeError(
                 f"sdpa_rocm: {name} must have {rank} dimensions, got shape {list(tensor.shape)}"
             )
+    for name in ("key_cache", "value_cache"):
+        if named.get(name) is not None:
+            guard_offsets(named[name], is_written="slots" in named)
     return named
 
 

@@ -74,12 +74,14 @@ class KernelSpec:
         return self == plain and self.dtype != "fp32"
 
     @property
-    def writer(self) -> "KernelSpec":
-        """The kernel that fills the caches which this one reads."""
-        value_dim = 0 if (self.head_dim, self.value_dim) == MLA_DIMS else self.value_dim
-        return KernelSpec(
-            self.dtype, self.head_dim, value_dim, kind="write_cache", pages=self.pages
-        )
+    def writers(self) -> list["KernelSpec"]:
+        """They fill the caches that this one reads. MLA's keys come whole, or in two parts."""
+        sizes = [(self.head_dim, self.value_dim)]
+        if sizes == [MLA_DIMS]:
+            sizes = [(self.head_dim, 0), (self.value_dim, self.head_dim - self.value_dim)]
+        return [
+            KernelSpec(self.dtype, *dims, kind="write_cache", pages=self.pages) for dims in sizes
+        ]
 
     @property
     def name(self) -> str:

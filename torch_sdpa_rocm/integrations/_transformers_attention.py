@@ -174,7 +174,7 @@ def attend(
 ) -> tuple[Tensor, Tensor | None]:
     """A mask holds causality and the window, as for eager attention. Without one, flags do."""
     given = [name for name, argument in keywords.items() if argument is not None]
-    is_batched = is_step(keywords)
+    is_batched = is_step(module, attention_mask, keywords)
     if is_batched:
         given = [name for name in given if name not in KEYWORDS]
     if refusal := refusal_of(type(module), *given):

@@ -23,6 +23,7 @@ from ..ops import paged_attention, varlen_attention, write_cache
 from ._transformers_masks import make_mask
 
 UPDATE = "sdpa_rocm_update"
+_OF_A_STEP = "sdpa_rocm_of_a_step"
 KEYWORDS = {UPDATE, "block_table", "read_index", "write_index", "max_seqlen_q", "max_seqlen_k"}
 KEYWORDS |= {"logits_indices", "logits_processor_args"}
 
@@ -48,6 +49,9 @@ class _Place(NamedTuple):
 # For each cache and group: the layer that last asked, and the step's table, lengths and slots.
 _tables: weakref.WeakKeyDictionary[Any, dict[int, tuple[int, tuple[Tensor, Tensor, Tensor]]]]
 _tables = weakref.WeakKeyDictionary()
+# For each cache: the layer that last attended, and its keys.
+_latest: weakref.WeakKeyDictionary[Any, tuple[int, weakref.ref[Tensor]]]
+_latest = weakref.WeakKeyDictionary()
 
 
 def _place_of(cache: Any, layer_idx: int) -> _Place:
@@ -122,8 +126,26 @@ def _packed(states: Tensor) -> Tensor:
     return states[0].transpose(0, 1)
 
 
-def is_step(keywords: dict[str, Any]) -> bool:
-    return UPDATE in keywords or isinstance(keywords.get("cache"), PagedAttentionCache)
+def is_step(module: Any, mask: Tensor | None, keywords: dict[str, Any]) -> bool:
+    if UPDATE in keywords or isinstance(keywords.get("cache"), PagedAttentionCache):
+        return True
+    if not _TAKES_KEYWORDS and hasattr(mask, _OF_A_STEP):
+        raise ValueError(
+            f"sdpa_rocm: the model does not pass the paged cache on to {type(module).__name__}, "
+            "so it cannot run continuous batching; use generate()"
+        )
+    return False
+
+
+def _refuse_a_second_call(module: Any, cache: Any, key: Tensor) -> None:
+    """Its values would take the place of the first call's in the cache."""
+    layer_idx, latest_key = _latest.get(cache, (None, None))
+    if layer_idx == module.layer_idx and latest_key is not None and latest_key() is key:
+        raise ValueError(
+            f"sdpa_rocm: {type(module).__name__} attends twice to one layer's cache, which "
+            "continuous batching does not support; use generate()"
+        )
+    _latest[cache] = module.layer_idx, weakref.ref(key)
 
 
 @torch.compiler.disable  # As transformers' own update is: the caches are views of one tensor.
@@ -131,6 +153,8 @@ def attend_in_step(
     module: Any, query: Tensor, key: Tensor, value: Tensor, keywords: dict[str, Any], **scores: Any
 ) -> Tensor:
     """The inputs are `[1, H, T, D]`, and the output is `[1, T, Hq, Dv]`."""
+    if UPDATE not in keywords:
+        _refuse_a_second_call(module, keywords["cache"], key)
     update = keywords.get(UPDATE) or _Update(keywords["cache"], module.layer_idx, (key, value))
     if update.pending and (update.pending[0] is not key or update.pending[1] is not value):
         raise ValueError(
@@ -188,7 +212,8 @@ def _give_a_ready_mask(name: str) -> None:
         step = stock(inputs, *rest, **keywords)
         if inputs.config._attn_implementation == name:
             tokens, device = step["input_ids"].shape[1], step["input_ids"].device
-            step["attention_mask"] = make_mask(1, tokens, tokens, device=device)
+            step["attention_mask"] = mask = make_mask(1, tokens, tokens, device=device)
+            setattr(mask, _OF_A_STEP, True)
         return step
 
     input_outputs.ContinuousBatchingIOs.get_model_kwargs = get_model_kwargs

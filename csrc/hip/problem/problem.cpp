@@ -142,7 +142,7 @@ at::Tensor checked_slopes(const Call& call, const at::Tensor& query) {
               "sdpa_rocm: alibi_slopes must be float32, of shape [", heads, "] or [", sequences,
               ", ", heads, "]; got ", dtype_name(slopes.scalar_type()), " of shape ",
               slopes.sizes());
-  return slopes;
+  return slopes.numel() > 0 ? slopes : at::Tensor();  // A step with no sequence may have padding.
 }
 
 }  // namespace
