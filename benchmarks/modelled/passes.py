@@ -1,5 +1,6 @@
 """Models one pass of a workload, and checks its results against the CPU backend's."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
@@ -15,7 +16,8 @@ from torch_sdpa_rocm.testing._whole_chip import Modelled, Share, model_call
 from ..accuracy import LARGEST_RELATIVE_ERROR
 from ..backward import PRODUCTS_PER_FORWARD_PRODUCT
 from ..ours import ours
-from ..workloads import Workload, make_inputs
+from ..runners import Runner
+from ..workloads import Inputs, Workload, make_inputs
 from .contenders import Contender
 
 # What we run around AITER's kernels, and AITER itself has nothing in the place of.
@@ -75,7 +77,9 @@ def _peak_bytes(log: Any) -> int:
 class Pass:
     """It is run on one key head, and on one batch element if they are all alike."""
 
-    def __init__(self, workload: Workload, is_backward: bool) -> None:
+    def __init__(
+        self, workload: Workload, is_backward: bool, make_runner: Callable[[Inputs], Runner] = ours
+    ) -> None:
         batch, group = (
             workload.batch if workload.padded else 1,
             workload.heads // workload.key_heads,
@@ -92,7 +96,7 @@ class Pass:
         for tensor in (*inputs.tensors, inputs.sinks):
             if tensor is not None:
                 tensor.requires_grad_(is_backward)
-        runner = ours(inputs)
+        runner = make_runner(inputs)
         with _LastCall() as self._call:
             output = runner.run()
             if is_backward:

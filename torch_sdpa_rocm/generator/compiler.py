@@ -133,6 +133,7 @@ def signature(spec: KernelSpec) -> dict[str, Any]:
         )
 
     types = types_in(Arguments)._asdict() | {"C": "constexpr"}
+    types |= {name: types[name]._replace(data=f"*{cache_element}") for name in ("key", "value")}
     return {name: types[name] for name in source_of(spec).arg_names}
 
 
@@ -151,7 +152,7 @@ def alignment_promises(spec: KernelSpec, chip: Chip) -> dict[tuple[int, int], li
     }
     for name in ("key", "value"):
         alignment = _row_alignment(spec.key_dtype, widths[name])
-        aligned[f"{name}_cache"] = (alignment, ELEMENT_BYTES[spec.key_dtype])
+        aligned[name] = aligned[f"{name}_cache"] = (alignment, ELEMENT_BYTES[spec.key_dtype])
     aligned["dq_accum"] = (VECTOR_BYTES, ELEMENT_BYTES["fp32"])
     if spec.bias_layout == "aligned":
         aligned["bias"] = (VECTOR_BYTES, ELEMENT_BYTES[spec.bias_dtype])

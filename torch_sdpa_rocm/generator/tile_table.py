@@ -16,7 +16,7 @@ class Row:
     """Covers elements of `bytes` and head dimensions up to `width`, written as D or D/Dv.
 
     A row whose `extras` is 1 leaves room for a bias, a soft cap, ALiBi, dropout, fp8 and small
-    pages, except that a tuned kernel needs 2 for a floating bias.
+    pages. A tuned kernel needs 2 for a floating bias, and its chunks for those two at Dv over 224.
     For decode, `rows` must match too, and `bytes` of 1 means a cache in the chip's own fp8.
     `Tiles` explains the other columns.
     """
@@ -29,7 +29,9 @@ class Row:
 
     def covers(self, spec: KernelSpec) -> bool:
         needs_extras = spec.bias_dtype != "none" or spec.scoring == "softcap" or spec.dropout
-        needs_extras |= spec.alibi or spec.pages in FP8_DTYPES or spec.small_pages
+        holds_keys = spec.pages in FP8_DTYPES or spec.small_pages  # in registers, on their way
+        needs_extras |= spec.alibi or holds_keys
+        needs_more = spec.adds_bias or (holds_keys and spec.value_dim > 224 and not spec.rows)
         widths = [int(width) for width in self.width.split("/")]
         return (
             self.kernel == KINDS[spec.kind].tiles
@@ -37,7 +39,7 @@ class Row:
             and spec.rows in (0, self.tiles.rows)
             and spec.head_dim <= widths[0]
             and spec.value_dim <= widths[-1]
-            and self.extras >= needs_extras + (spec.is_tuned and spec.adds_bias)
+            and self.extras >= needs_extras + (spec.is_tuned and needs_more)
         )
 
 

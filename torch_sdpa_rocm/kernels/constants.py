@@ -59,6 +59,20 @@ class Constants:
         return self.chip.interleaves_residual and self.value_dim in (128, 256)
 
     @property
+    def has_small_pages(self) -> bool:
+        return self.paged and self.key_alignment == 1
+
+    @property
+    def copies(self) -> str:
+        """Of K and V, as `Chip.async_copies`. Those cannot widen, nor gather single keys."""
+        return "none" if self.fp8 != "none" or self.has_small_pages else self.chip.async_copies
+
+    @property
+    def lands_early(self) -> bool:
+        """While the wave weighs. Among WMMAs, each write of a fresh value would wait for them."""
+        return self.copies == "none" and self.chip.matrix == "wmma"
+
+    @property
     def is_wide(self) -> bool:
         """See common/slices.py."""
         return max(self.head_dim, self.value_dim) > 256
