@@ -18,13 +18,13 @@ COEXEC = ' "amdgpu-sched-strategy"="coexec"'
 
 
 @functools.cache
-def unhinted(chip):
+def unhinted(chip, pages="none"):
     """The IR, and the constants."""
 
     def stop(llvm_ir, C):
         raise LookupError(llvm_ir, C)
 
-    spec, target = KernelSpec("bf16", 64, 64, kind="fwd_pingpong"), find_chip(chip)
+    spec, target = KernelSpec("bf16", 64, 64, kind="fwd_pingpong", pages=pages), find_chip(chip)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(LookupError) as stopped:
         patch.setattr(pingpong_hints, "with_hints", stop)
         compiler.run_triton(spec, target, choose_tiles(spec, target))
@@ -87,6 +87,20 @@ def test_other_ir_is_refused(chip, found, changed, complaint):
     found, changed = (text.replace("#N", kernel_group(llvm_ir)) for text in (found, changed))
     with pytest.raises(triton.TritonError, match=complaint):
         pingpong_hints.with_hints(llvm_ir.replace(found, changed), constants)
+
+
+@pytest.mark.parametrize(
+    ("found", "changed", "complaint"),
+    [
+        (r"(insertelement <8 x i32> <(?:[^,]+, ){4}i32) 16", r"\1 64", "share by rows"),
+        (r"i32>?, ptr addrspace\(1\)", "i32, ptr addrspace(9)", "from the table"),
+    ],
+)
+def test_other_ways_to_read_pages_are_refused(found, changed, complaint):
+    llvm_ir, constants = unhinted("gfx1250", "bf16")
+    assert "!amdgpu.noclobber" in pingpong_hints.with_hints(llvm_ir, constants)
+    with pytest.raises(triton.TritonError, match=complaint):
+        pingpong_hints.with_hints(re.sub(found, changed, llvm_ir), constants)
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,8 @@ class Pace:
     read: int  # until an LDS access is done
     cover: int  # so many come after a barrier or the last read, to hide the wait
     linger: int = 0  # until a product's operands may be overwritten without a wait
+    # Whether fetches take the registers of the writes before them, and have a whole step to arrive
+    refills: bool = False
 
 
 @dataclass(eq=False)
@@ -71,7 +73,7 @@ class Instruction:
         return max(int(vector[1]) // (1 + ("fptrunc" in self.text)), 1) if vector else 1
 
 
-def parse(lines: list[str]) -> list[Instruction]:
+def parse(lines: list[str], refills: bool = False) -> list[Instruction]:
     instructions: list[Instruction] = []
     by_name: dict[str, Instruction] = {}
     section = 0
@@ -85,6 +87,8 @@ def parse(lines: list[str]) -> list[Instruction]:
         inputs = [by_name[name] for name in NAME.findall(operands) if name in by_name]
         if role == "copy":  # Waits count them, so they stay in order.
             inputs += [each for each in instructions if each.role == role][-1:]
+        if role == "fetch" and refills:
+            inputs += [each for each in instructions if each.role == "write"]
         by_name[result.strip()] = instruction = Instruction(line, role, section, inputs)
         for source in inputs:
             source.users.append(instruction)
@@ -131,13 +135,20 @@ class Schedule:
         for barrier in self.barriers:
             before = sum(product.section <= barrier.section for product in self.products)
             barrier.deadline = max(before - pace.cover, 0)
+        writes = [each for each in self.instructions if each.role == "write" and pace.refills]
+        landing: set[Instruction] = set()
         for each in reversed(self.instructions):
             if each.role in ("product", "barrier"):
                 continue
             each.deadline = min((user.deadline for user in each.users), default=end)
             if each.role in ("fetch", "copy"):
-                each.deadline = min(each.deadline, end // 2)
-            if each.role in ("read", "write"):
+                each.deadline = min(each.deadline, end * 7 // 8 if pace.refills else end // 2)
+            if each in writes:  # One at a time, each with all that leads to it, to spare registers
+                each.deadline = end * 3 // 4 * (writes.index(each) + 1) // len(writes)
+                landing.add(each)
+            elif each.role != "read" and each.users and landing.issuperset(each.users):
+                landing.add(each)
+            elif each.role in ("read", "write"):
                 closing = self.barriers[each.section : each.section + 1]
                 each.deadline = min([each.deadline, *(barrier.deadline for barrier in closing)])
                 each.deadline -= pace.read
@@ -218,4 +229,4 @@ class Schedule:
 
 
 def interleaved(lines: list[str], pace: Pace) -> list[str]:
-    return Schedule(parse(lines), pace).run()
+    return Schedule(parse(lines, pace.refills), pace).run()

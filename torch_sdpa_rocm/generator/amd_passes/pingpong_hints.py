@@ -5,6 +5,7 @@ itself. Each rewrite checks what it found, so IR that it was not written for fai
 """
 
 import re
+from dataclasses import replace
 
 import triton
 
@@ -19,6 +20,8 @@ READ, COPY, PRODUCT = (
 )
 VOTE = re.compile(r"^  .* call i1 @sdpa_vote\(i1 (%[^)]+)\).*\n", re.MULTILINE)
 TALLY = re.compile(r"^  (%\S+) = .*call i1 @sdpa_tally\(.*", re.MULTILINE)
+# One counter covers scalar loads and LDS, so the first wait for an operand would be for them all.
+AWAIT_LOOKUP = "  call void @llvm.amdgcn.s.waitcnt(i32 49279)"  # lgkmcnt(0)
 
 
 def _pace(C: Constants) -> Pace:
@@ -58,6 +61,14 @@ def with_ballot(llvm_ir: str, C: Constants) -> str:
     return f"{llvm_ir}\ndeclare {lanes} @llvm.amdgcn.ballot.{lanes}(i1)\n"
 
 
+def _with_scalar_lookups(llvm_ir: str) -> str:
+    """The kernel writes no integers. Not knowing that, LLVM would read the table lane by lane."""
+    load = r"^(  %\S+ = load (?:<\d x )?i32>?, ptr addrspace\(1\) [^,]+, align 4)"
+    llvm_ir, count = re.subn(load, r"\1, !amdgpu.noclobber !{}", llvm_ir, flags=re.MULTILINE)
+    expect(count, "loads from the table of pages")
+    return llvm_ir
+
+
 def _without_barrier(stage: str) -> str:
     """Triton may part a ring's read from its refill, though they take different buffers."""
     expect(stage.count("@llvm.amdgcn.s.barrier(") <= 1, "at most one barrier among the products")
@@ -72,9 +83,18 @@ def _scheduled(llvm_ir: str, C: Constants) -> str:
     expect(len(places) == 1, "one stage of matrix products")
     stage = regions[places[0]]
     expect(READ.search(stage), "LDS reads among the products")
-    expect(COPY.search(stage) or C.chip.async_copies == "tensor", "copies among the products")
-    first, *lines, last = (stage if C.loops == EARLY else _without_barrier(stage)).splitlines()
-    regions[places[0]] = "\n".join([first, *interleaved(lines, _pace(C)), last, ""])
+    expect(COPY.search(stage) or C.copies == "tensor", "copies among the products")
+    if C.loops != EARLY or C.copies == "none":
+        stage = _without_barrier(stage)
+    first, *lines, last = stage.splitlines()
+    pace = _pace(C)
+    if C.paged and C.copies == "none" and not C.lands_early:
+        is_deep = C.chip.matrix_shape[2] > 8  # Then half as many products hide the same work.
+        pace = replace(pace, gap=max(pace.gap, 5) if is_deep else pace.gap, refills=True)
+    lines = interleaved(lines, pace)
+    if C.paged and not C.has_small_pages and C.chip.matrix == "mfma":
+        lines.insert(0, AWAIT_LOOKUP)
+    regions[places[0]] = "\n".join([first, *lines, last, ""])
     return "".join(regions)
 
 
@@ -91,11 +111,20 @@ def _attributes(llvm_ir: str, C: Constants) -> dict[str, str | None]:
     return attributes
 
 
+def _check_tensor_copies(llvm_ir: str, C: Constants) -> None:
+    waits = sorted(re.findall(r"call .*wait\.tensorcnt\(i16 (\d+)", llvm_ir))
+    expect(waits == ["0", "2", "2"], "the kernel's own counts in its waits for copies")
+    if C.paged:  # A wave knows only its own page. A descriptor's fifth word counts its rows.
+        rows = re.findall(r"insertelement <8 x i32> <(?:i32 [-\w]+, ){4}i32 (\w+),", llvm_ir)
+        expect(set(rows) == {str(C.tile_keys // C.waves)}, "copies that waves share by rows")
+
+
 def with_hints(llvm_ir: str, C: Constants) -> str:
     # A Triton that gives up on the stages says nothing, and leaves the barriers out of step.
     expect("llvm.amdgcn.s.setprio" in llvm_ir, "a loop that is split into stages")
-    if C.chip.async_copies == "tensor":
-        waits = sorted(re.findall(r"call .*wait\.tensorcnt\(i16 (\d+)", llvm_ir))
-        expect(waits == ["0", "2", "2"], "the kernel's own counts in its waits for copies")
+    if C.copies == "tensor":
+        _check_tensor_copies(llvm_ir, C)
+    if C.paged:
+        llvm_ir = _with_scalar_lookups(llvm_ir)
     llvm_ir = _scheduled(with_ballot(with_names(_without_order_barriers(llvm_ir)), C), C)
     return finished(llvm_ir, _attributes(llvm_ir, C))

@@ -51,31 +51,40 @@ def width_of(name: str, C: Constants) -> int:
 
 
 @gluon.constexpr_function
+def _in_direct_copies(name: str, C: Constants) -> list[list[int]]:
+    """The offsets' bases. One copy fills 1 KiB with no gap, so its rows are not neighbours."""
+    width = width_of(name, C)
+    keys = [[step, 0] for step in powers(C.tile_keys)]
+    columns = [[0, step] for step in powers(width)]
+    far = 4 if C.paged else min(len(keys), 6)  # A copy reads from one page.
+    near = far - len(powers(512 // width))
+    if name == "keys" and C.paged:  # Bits 0, 1, 2 and 4 tell a read's 16 keys apart.
+        inside = columns[: 4 + near] + keys[: 3 - near] + columns[4 + near :] + keys[3:4]
+        return inside + keys[3 - near : 3] + keys[4:]
+    inside = columns + keys[near:far]
+    if name == "keys" and near < 4:  # The padding alone would not part a read's 16 keys.
+        inside = columns[: 3 + near] + keys[near:4] + columns[3 + near :] + keys[4:far]
+    return inside + keys[:near] + keys[far:]
+
+
+@gluon.constexpr_function
 def in_lds(name: str, C: Constants) -> gl.constexpr:
     """Of a `[keys, D]` tile, such that the lanes that LDS serves together use different banks."""
     width = width_of(name, C)
-    if C.chip.async_copies == "tensor":  # The tensor mover can pad, but not swizzle.
-        padding = 8 if name == "keys" else 16
+    padding = 8 if name == "keys" else C.chip.matrix_shape[0]
+    if C.copies == "direct":
+        bases = _in_direct_copies(name, C)
+        return gl.PaddedSharedLayout([[512, padding]], bases, [], [C.tile_keys, width])
+    if C.chip.transposes_reads:  # The tensor mover can pad, but not swizzle.
         return gl.PaddedSharedLayout.with_identity_for(
             [[width, padding]], [C.tile_keys, width], [1, 0]
         )
-    keys = [[step, 0] for step in powers(C.tile_keys)]
-    columns = [[0, step] for step in powers(width)]
-    if C.chip.async_copies == "direct":
-        # One copy fills 1 KiB with no gap, so the rows in it are not neighbours.
-        far = min(len(keys), 6)
-        near = far - len(powers(512 // width))
-        inside = columns + keys[near:far]
-        if name == "keys" and near < 4:  # The padding alone would not part a read's 16 keys.
-            inside = columns[: 3 + near] + keys[near:4] + columns[3 + near :] + keys[4:far]
-        bases = inside + keys[:near] + keys[far:]
-        padding = 8 if name == "keys" else 32
-        return gl.PaddedSharedLayout([[512, padding]], bases, [], [C.tile_keys, width])
     if name == "keys":
         return gl.SwizzledSharedLayout(8, 1, 8, [1, 0])
     # Without a transposing read, V is transposed on its way in. Of the 16 places for four
     # keys, a read takes one for each of 16 columns, and a write one for each of 16 pairs of them.
-    bases = keys + columns
+    keys = [[step, 0] for step in powers(C.tile_keys)]
+    bases = keys + [[0, step] for step in powers(width)]
     for bit in range(6, len(keys) + 5):
         bases[bit] = [a + b for a, b in zip(bases[bit], bases[2 + (bit - 2) % 4], strict=True)]
     return gl.SharedLinearLayout(bases)
@@ -83,18 +92,27 @@ def in_lds(name: str, C: Constants) -> gl.constexpr:
 
 @gluon.constexpr_function
 def in_flight(name: str, C: Constants) -> gl.constexpr:
-    """Of a `[keys, D]` tile on its way from memory."""
-    if C.chip.async_copies == "direct":
-        bases, lanes_end = in_lds(name, C).offset_bases, 9
-        waves_end = lanes_end + len(powers(C.waves))
-        registers, shape = bases[:3] + bases[waves_end:], [C.tile_keys, width_of(name, C)]
-        return gl.DistributedLinearLayout(
-            registers, bases[3:lanes_end], bases[lanes_end:waves_end], [], shape
-        )
+    """Of a `[keys, D]` tile on its way from memory. From pages, a wave takes keys of one run."""
+    if C.copies == "direct":
+        bases, lanes_end = _in_direct_copies(name, C), 9
+        count, shape = len(powers(C.waves)), [C.tile_keys, width_of(name, C)]
+        waves = bases[-count:] if C.paged else bases[lanes_end : lanes_end + count]
+        registers = bases[:3] + [base for base in bases[lanes_end:] if base not in waves]
+        return gl.DistributedLinearLayout(registers, bases[3:lanes_end], waves, [], shape)
     lanes = C.chip.wave_size
-    held = [4, 2] if name == "values" else [1, 8]
+    held = [4, 2] if name == "values" and not (C.paged and C.chip.transposes_reads) else [1, 8]
     across = min(width_of(name, C) // held[1], lanes)
+    if C.has_small_pages:  # A lane has few keys to find, and the same ones in K and V.
+        held, across = [1, 8], 64 * C.waves // C.tile_keys
+    if C.paged:
+        held[0] = C.tile_keys // C.waves // (lanes // across)
     return gl.BlockedLayout(held, [lanes // across, across], [C.waves, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def in_each_wave(C: Constants) -> gl.constexpr:
+    """Of a list that every wave holds whole."""
+    return gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, C.chip.wave_size], [C.waves, 1], [1, 0]))
 
 
 @gluon.constexpr_function
