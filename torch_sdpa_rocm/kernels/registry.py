@@ -121,6 +121,7 @@ _ROWS = ("rows",)
 _TO_128 = tuple((dim, dim) for dim in range(32, 129, 8))
 _OVER_128 = (*((dim, dim) for dim in range(136, 257, 8)), (192, 128))
 _ON_AMD = Tuned(_AMD, ((3, 7), (3, 9)), _TO_128, features=FEATURES, scorings=SCORINGS)
+_FWD_ON_AMD = replace(_ON_AMD, features=(*FEATURES, "pages", "small pages", "fp8", "scales"))
 _BWD_ON_AMD = replace(_ON_AMD, before=("bwd_prepare",), fewest_keys=129)
 _ON_HOPPER = Tuned(
     _HOPPER,
@@ -197,9 +198,9 @@ _RECORDS = [
          replace(_MOVING, rows=8, warps=2), depends_on=_ROWS),
 
     Kind("fwd_narrow", _FWD, "tiles", "fwd_narrow", _RESTORES_TANH, llvm_pass="pingpong_hints",
-         tuned=replace(_ON_AMD, fewest_rows=65, most_visible=512)),
+         tuned=replace(_FWD_ON_AMD, fewest_rows=65, most_visible=512)),
     Kind("fwd_pingpong", _FWD, "tiles", "fwd_pingpong", _RESTORES_TANH, llvm_pass="pingpong_hints",
-         tuned=replace(_ON_AMD, head_dims=_TO_128 + _OVER_128)),
+         tuned=replace(_FWD_ON_AMD, head_dims=_TO_128 + _OVER_128)),
     Kind("mla", "amd.mla:mla", "splits", "mla", llvm_pass="mla_hints",
          tuned=replace(_ON_AMD, head_dims=(MLA_DIMS,), scorings=("scaled", "softcap"),
                        features=("softcap", "sinks", "alibi", "pages", "small pages", "fp8",
