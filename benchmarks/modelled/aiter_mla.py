@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tests.support import raw_launch
 from torch_sdpa_rocm.asm.locations import HOW_TO_GET_AITER, asm_directory
 from torch_sdpa_rocm.kernels.registry import MLA_DIMS
+from torch_sdpa_rocm.testing import _raw_launch as raw_launch
 from torch_sdpa_rocm.testing._accuracy import inaccuracy
 from torch_sdpa_rocm.testing._emulator import Timing
 

@@ -115,7 +115,12 @@ def check_call(call, launches_of):
             assert launches_of(lambda: results[0].backward(grad)) == expected.backward.kernels
     passes = [dataclasses.replace(expected, backward=None), *filter(None, [expected.backward])]
     assert recorded == passes
-    assert all(("tuned" in run.declined) == (run.tier == "portable") for run in passes)
+    for run in passes:
+        is_only_decoded = not any(name.startswith(("fwd", "mla")) for name in run.kernels)
+        has_chunks = operator == "paged_attention" and run.sizes[1] > 16 and run.tier == "tuned"
+        assert ("tuned" in run.declined) == (
+            run.tier == "portable" or (has_chunks and is_only_decoded)
+        )
     return passes
 
 

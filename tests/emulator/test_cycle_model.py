@@ -10,13 +10,13 @@ import torch
 from support import aiter
 from support.assembler import LANES, WAIT, assemble, run_assembly
 from support.processes import run, run_python
-from support.raw_launch import timed_launch
 from torch_sdpa_rocm.generator.installed_triton import triton_version
 from torch_sdpa_rocm.generator.spec import KernelSpec
 from torch_sdpa_rocm.generator.store import find_kernel
 from torch_sdpa_rocm.generator.tile_table import Tiles, read_table, table_path
 from torch_sdpa_rocm.kernels.chips import find_chip
 from torch_sdpa_rocm.testing._cycle_model import describe_timing, time_kernel
+from torch_sdpa_rocm.testing._raw_launch import timed_launch
 
 every_chip = pytest.mark.parametrize("chip", LANES)
 PRODUCT = {

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support.assembler import LANES, WAIT, assemble, run_assembly
-from support.raw_launch import loaded
+from torch_sdpa_rocm.testing._raw_launch import loaded
 
 every_chip = pytest.mark.parametrize("chip", LANES)
 BARRIER = {

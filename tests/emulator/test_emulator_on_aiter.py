@@ -8,7 +8,7 @@ import torch
 
 from support.aiter import chip_directory
 from support.checks import NAN, assert_accurate, random_inputs
-from support.raw_launch import launch
+from torch_sdpa_rocm.testing._raw_launch import launch
 
 FOLDERS = {
     "MI300": ("gfx942", "fmha_v3_fwd/MI300"),

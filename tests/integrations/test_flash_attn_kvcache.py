@@ -235,6 +235,7 @@ TABLE = torch.zeros(3, 1, dtype=torch.int32)
         ({"block_table": TABLE - 1, "k": None, "v": None}, "block_table points outside the cache"),
         ({"block_table": TABLE, "cache_leftpad": TABLE[:, 0]}, "cache_leftpad or block_table"),
         ({"block_table": TABLE, "cache_batch_idx": TABLE[:, 0]}, "cache_batch_idx or block_table"),
+        ({"cache_seqlens": torch.tensor(1, device="meta")}, "cache_seqlens must be on q's device"),
         ({"num_splits": 1}, "num_splits must be 0"),
     ],
 )

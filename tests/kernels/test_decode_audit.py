@@ -10,13 +10,13 @@ import triton.language as tl
 from expecttest import assert_expected_inline
 
 from support.mock_hip import skip_unless_buildable
-from support.raw_launch import launch
 from torch_sdpa_rocm.generator import compiler
 from torch_sdpa_rocm.generator.spec import FP8_DTYPES, KernelSpec
 from torch_sdpa_rocm.generator.store import find_kernel
 from torch_sdpa_rocm.generator.triton_compat import compile_function
 from torch_sdpa_rocm.kernels.chips import find_chip
 from torch_sdpa_rocm.testing._audit import audit_kernel
+from torch_sdpa_rocm.testing._raw_launch import launch
 
 
 @pytest.fixture(autouse=True)

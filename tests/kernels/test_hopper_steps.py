@@ -7,7 +7,7 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from support.raw_launch import launch_probe
+from support.probes import launch_probe
 from torch_sdpa_rocm.generator.spec import KernelSpec
 from torch_sdpa_rocm.kernels.arguments import symbol_of
 from torch_sdpa_rocm.kernels.common.bias_cells import Granules, shown_part

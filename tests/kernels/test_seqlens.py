@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from support.raw_launch import launch_probe
+from support.probes import launch_probe
 from torch_sdpa_rocm.generator.spec import KernelSpec
 from torch_sdpa_rocm.kernels.arguments import symbol_of
 from torch_sdpa_rocm.kernels.common.schedule import work_tile_at

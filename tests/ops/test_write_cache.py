@@ -169,7 +169,8 @@ def test_compiled_code_writes_to_interleaved_views():
 
 
 @pytest.mark.parametrize("is_latent", [False, True])
-def test_a_compiled_layer_takes_each_layers_views_of_one_pool(is_latent):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_compiled_layer_takes_each_layers_views_of_one_pool(is_latent, dynamic):
     table, lengths, slots = torch.tensor([[1, 0]]), torch.tensor([20]), torch.tensor([3])
 
     def layer(query, key, key_cache, value_cache):
@@ -180,7 +181,10 @@ def test_a_compiled_layer_takes_each_layers_views_of_one_pool(is_latent):
         return pages[..., :64], pages[..., :32] if is_latent else pages[..., 64:]
 
     torch.compiler.reset()
-    compiled, pool = torch.compile(layer, fullgraph=True), torch.randn(3, 2, 1, 16, 128)
+    compiled, pool = (
+        torch.compile(layer, fullgraph=True, dynamic=dynamic),
+        torch.randn(3, 2, 1, 16, 128),
+    )
     inputs, twin = (torch.randn(1, 4, 1, 64), torch.randn(1, 1, 64)), pool.clone()
     for pages, expected in zip(pool, twin, strict=True):
         assert torch.equal(compiled(*inputs, *views(pages)), layer(*inputs, *views(expected)))

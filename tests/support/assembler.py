@@ -10,8 +10,7 @@ import torch
 from triton._C.libtriton import amd
 
 from torch_sdpa_rocm.testing._disassembler import find_disassembler
-
-from .raw_launch import launch
+from torch_sdpa_rocm.testing._raw_launch import launch
 
 LANES = {"gfx942": 64, "gfx950": 64, "gfx1250": 32}
 WAIT = {

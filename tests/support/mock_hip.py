@@ -22,8 +22,7 @@ from torch_sdpa_rocm.generator.spec import KernelSpec
 from torch_sdpa_rocm.generator.store import kernel_for_dispatcher
 from torch_sdpa_rocm.kernels.chips import find_chip
 from torch_sdpa_rocm.testing import _emulator
-
-from . import raw_launch
+from torch_sdpa_rocm.testing import _raw_launch as raw_launch
 
 DEVICES = [
     "gfx942:sramecc+:xnack-",

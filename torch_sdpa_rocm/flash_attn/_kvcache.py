@@ -25,8 +25,12 @@ def _check_on_host(numbers: Tensor, end: int, message: str) -> None:
         torch._assert_async(((numbers >= 0) & (numbers < end)).all(), f"sdpa_rocm: {message}")
 
 
-def _check_integers(name: str, tensor: Tensor, *sizes: str | int) -> None:
-    check_shape(name, tensor, *sizes)
+def _check_integers(name: str, tensor: Tensor, q: Tensor, *later_sizes: str) -> None:
+    check_shape(name, tensor, q.shape[0], *later_sizes)
+    if tensor.device != q.device:  # A copy would wait for the GPU.
+        raise RuntimeError(
+            f"sdpa_rocm: {name} must be on q's device, {q.device}, got {tensor.device}"
+        )
     if tensor.dtype not in (torch.int32, torch.int64):
         raise RuntimeError(f"sdpa_rocm: {name} must be int32 or int64, got {tensor.dtype}")
 
@@ -37,11 +41,11 @@ def _table_of(
     """`[B, max_pages]`, or None if sequence b has entry b of the cache."""
     for name, tensor in others.items():
         if tensor is not None:
-            _check_integers(name, tensor, q.shape[0])
+            _check_integers(name, tensor, q)
             if block_table is not None:
                 raise RuntimeError(f"sdpa_rocm: give {name} or block_table, not both")
     if block_table is not None:
-        _check_integers("block_table", block_table, q.shape[0], "max_pages")
+        _check_integers("block_table", block_table, q, "max_pages")
         return block_table
     if (entries := others["cache_batch_idx"]) is not None:
         _check_on_host(entries, k_cache.shape[0], "cache_batch_idx points outside the cache")
@@ -56,9 +60,9 @@ def _table_of(
 def _lengths_before(cache_seqlens: int | Tensor | None, q: Tensor, room: int) -> Tensor:
     message = "cache_seqlens must be at least 0, and leave room in the cache for k"
     if isinstance(cache_seqlens, Tensor) and cache_seqlens.dim() > 0:
-        _check_integers("cache_seqlens", cache_seqlens, q.shape[0])
+        _check_integers("cache_seqlens", cache_seqlens, q)
         _check_on_host(cache_seqlens, room + 1, message)
-        return cache_seqlens.to(q.device)
+        return cache_seqlens
     if isinstance(cache_seqlens, Tensor):  # Reading it would wait for the GPU.
         return _lengths_before(cache_seqlens.expand(q.shape[0]), q, room)
     length = room if cache_seqlens is None else as_int("cache_seqlens", cache_seqlens)
@@ -74,7 +78,7 @@ def _slots(table: Tensor | None, positions: Tensor, k_cache: Tensor) -> Tensor:
     if table is None:
         slots = kept.add(torch.arange(len(kept), device=kept.device)[:, None], alpha=page_size)
     else:
-        pages = table.to(kept.device).gather(1, kept // page_size)
+        pages = table.gather(1, kept // page_size)
         _check_on_host(pages, pool, "block_table points outside the cache where k is to be written")
         slots = (kept % page_size).add(pages.clamp(-1, pool), alpha=page_size)
     return slots.masked_fill(kept != positions, -1)

@@ -2,12 +2,14 @@
 
 import contextlib
 import ctypes
+from collections.abc import Iterator
 from ctypes import POINTER, byref, c_bool, c_char_p, c_int64, c_size_t, c_void_p
-from unittest import mock
+from typing import Any
 
-from torch_sdpa_rocm.generator import compiler
-from torch_sdpa_rocm.kernels.chips import find_chip
-from torch_sdpa_rocm.testing import _emulator, emulate
+from torch import Tensor
+
+from . import _emulator
+from ._emulation import emulate
 
 runtime = ctypes.CDLL(_emulator.__file__)
 runtime.hipGetErrorString.restype = c_char_p
@@ -25,19 +27,19 @@ class LaunchTensor(ctypes.Structure):
     )
 
 
-def call(function, *arguments):
+def call(function: str, *arguments: Any) -> None:
     if status := getattr(runtime, function)(*arguments):
         raise RuntimeError(runtime.hipGetErrorString(status).decode())
 
 
-def _describe(name, tensor, is_written):
+def _describe(name: str, tensor: Tensor, is_written: bool) -> LaunchTensor:
     sizes, strides = ((c_int64 * tensor.dim())(*row) for row in (tensor.shape, tensor.stride()))
     return LaunchTensor(
         name.encode(), tensor.data_ptr(), tensor.itemsize, tensor.dim(), sizes, strides, is_written
     )
 
 
-def declare(inputs, outputs):
+def declare(inputs: dict[str, Tensor], outputs: dict[str, Tensor]) -> None:
     tensors = [_describe(*item, False) for item in inputs.items()]
     tensors += [_describe(*item, True) for item in outputs.items()]
     runtime.sdpa_rocm_declare_tensors(
@@ -46,7 +48,7 @@ def declare(inputs, outputs):
 
 
 @contextlib.contextmanager
-def loaded(chip, image, symbol):
+def loaded(chip: str, image: bytes, symbol: str) -> Iterator[c_void_p]:
     module, function = c_void_p(), c_void_p()
     with contextlib.ExitStack() as stack:
         call("hipSetDevice", _emulator.DEVICES.index(chip))
@@ -58,20 +60,21 @@ def loaded(chip, image, symbol):
 
 
 def _emulation_after(
-    chip,
-    image,
-    symbol,
-    arguments,
+    chip: str,
+    image: bytes,
+    symbol: str,
+    arguments: Any,
     *,
-    inputs,
-    outputs,
-    grid=(1, 1, 1),
-    block=(64, 1, 1),
-    lds_bytes=0,
-    wave_order="lockstep",
-    is_timed=False,
-):
+    inputs: dict[str, Tensor],
+    outputs: dict[str, Tensor],
+    grid: tuple[int, int, int] = (1, 1, 1),
+    block: tuple[int, int, int] = (64, 1, 1),
+    lds_bytes: int = 0,
+    wave_order: str = "lockstep",
+    is_timed: bool = False,
+) -> Any:
     """`arguments` is their buffer, or a list with the bytes of each."""
+    forms: tuple[Any, Any]
     if isinstance(arguments, list):
         forms = (c_char_p * len(arguments))(*arguments), None
     else:
@@ -92,19 +95,10 @@ def _emulation_after(
     return emulation
 
 
-def launch(*arguments, **options):
+def launch(*arguments: Any, **options: Any) -> list[str]:
     """Returns the kernels that ran."""
     return _emulation_after(*arguments, **options).launches
 
 
-def timed_launch(*arguments, **options):
+def timed_launch(*arguments: Any, **options: Any) -> Any:
     return _emulation_after(*arguments, is_timed=True, **options)._stream.launches[0].timing
-
-
-def launch_probe(function, spec, tiles, values, **options):
-    """A test's own kernel on gfx942, built as `spec` would be. Arguments not in `values` are 0."""
-    built = spec, find_chip("gfx942"), tiles
-    with mock.patch.object(compiler, "source_of", lambda _: function):
-        kernel = compiler.to_kernel(compiler.run_triton(*built), *built)
-    arguments = [values.get(name, 0).to_bytes(size, "little") for name, size in kernel.parameters]
-    launch("gfx942", kernel.code, kernel.symbol, arguments, **options)
