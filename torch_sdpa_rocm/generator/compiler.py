@@ -133,7 +133,8 @@ def signature(spec: KernelSpec) -> dict[str, Any]:
         )
 
     types = types_in(Arguments)._asdict() | {"C": "constexpr"}
-    types |= {name: types[name]._replace(data=f"*{cache_element}") for name in ("key", "value")}
+    if spec.is_tuned:  # Its `key` and `value` are the caches. Those of `write_cache` are not.
+        types |= {name: types[name]._replace(data=f"*{cache_element}") for name in ("key", "value")}
     return {name: types[name] for name in source_of(spec).arg_names}
 
 
@@ -152,7 +153,9 @@ def alignment_promises(spec: KernelSpec, chip: Chip) -> dict[tuple[int, int], li
     }
     for name in ("key", "value"):
         alignment = _row_alignment(spec.key_dtype, widths[name])
-        aligned[name] = aligned[f"{name}_cache"] = (alignment, ELEMENT_BYTES[spec.key_dtype])
+        aligned[f"{name}_cache"] = (alignment, ELEMENT_BYTES[spec.key_dtype])
+        if spec.is_tuned:
+            aligned[name] = aligned[f"{name}_cache"]
     aligned["dq_accum"] = (VECTOR_BYTES, ELEMENT_BYTES["fp32"])
     if spec.bias_layout == "aligned":
         aligned["bias"] = (VECTOR_BYTES, ELEMENT_BYTES[spec.bias_dtype])
