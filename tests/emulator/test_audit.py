@@ -186,4 +186,4 @@ def test_the_command_fails_on_a_bundled_kernel_with(tmp_path, fault):
         SDPA_ROCM_BUNDLE_DIR=tmp_path,
     )
     assert result.returncode == 1 and fault in result.stdout
-    assert result.stdout.endswith("Kernels with problems: 1 of 9.\n")
+    assert result.stdout.endswith("Kernels with problems: 1 of 12.\n")

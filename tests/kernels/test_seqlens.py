@@ -24,7 +24,8 @@ def _note_last_keys(logsumexp, batch, C: tl.constexpr):
 
 def test_packed_queries_over_paged_keys():
     # A token of padding, a chunk of 6, an idle sequence, one token, and two of padding.
-    offsets = torch.tensor([0, 1, 7, 7, 8, 10], dtype=torch.int32)
+    # As `plan_step` would list them if all were chunks: the first token, and the first tile.
+    offsets = torch.tensor([[0, 1, 7, 7, 8, 10], [0, 1, 3, 3, 4, 5]], dtype=torch.int32)
     lengths, notes = torch.tensor([20, 5, 300], dtype=torch.int32), torch.zeros(10)
     values = {
         "logsumexp": notes.data_ptr(),
@@ -43,6 +44,6 @@ def test_packed_queries_over_paged_keys():
         values,
         inputs={"offsets": offsets, "lengths": lengths},
         outputs={"notes": notes},
-        grid=(10 // ROWS + 5, 1, 1),
+        grid=(5, 1, 1),
     )
     assert notes.tolist() == [-1, 14, 15, 16, 17, 18, 19, 2299, -1, -1]

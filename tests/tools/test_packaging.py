@@ -78,7 +78,7 @@ def test_installed_package_runs_a_padded_batch(wheel, tmp_path, index):
     assert plugin.load() is integrations.vllm.register
     arguments = "--arch", "gfx942", "--dtype", "bf16", "--head-dim", "64", "--output", tmp_path
     bundle = run("-m", "torch_sdpa_rocm", "precompile", *arguments, root=site)
-    assert "Built 10 kernels." in bundle.stdout, bundle.stderr
+    assert "Built 13 kernels." in bundle.stdout, bundle.stderr
     emulated = run(ROOT / "examples/emulated_chip.py", "gfx950", root=site)
     assert emulated.returncode == 0 and "gfx950" in emulated.stdout, emulated.stderr
 
@@ -118,7 +118,7 @@ def test_run_gets_timm_without_another_pytorch(project, tmp_path, index, has_tor
     if has_torchvision:
         (rocm.packages / "torchvision.py").write_text("__version__ = '0.26.0+rocm7.2'")
     (project / "benchmarks").mkdir()
-    for name in ("forward", "backward", "decode", "layers", "sweep"):
+    for name in ("forward", "backward", "decode", "serve", "layers", "sweep"):
         (project / f"benchmarks/{name}.py").touch()
     (project / "benchmarks/models.py").write_text(
         f"import timm, torchvision; print(torchvision.__version__)\n{Environment.PRINT_VERSIONS}"
