@@ -22,6 +22,7 @@ from ..serve import STEPS
 from ..workloads import WORKLOADS, Workload
 from . import contenders, validation
 from .costs import write_costs
+from .markdown import print_heading, print_row
 from .passes import OUR_GUARDS, Pass
 from .ratios import RATIOS
 
@@ -30,21 +31,12 @@ CONTENDERS = {"aiter": contenders.aiter, "ours": contenders.ours, "portable": co
 PASSES = ("forward", "backward")
 
 
-def _row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def _heading(*names: str) -> None:
-    _row(*names)
-    _row(*["---"] * len(names))
-
-
 def _checks(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    _heading("Chip", "Case", "Kernel", "Published", "Modelled", "Ratio")
+    print_heading("Chip", "Case", "Kernel", "Published", "Modelled", "Ratio")
     for chip in arguments.arch:
         for check in validation.validate(chip, arguments.validate or validation.LENGTHS):
             *names, published, modelled = dataclasses.astuple(check)
-            _row(*names, published, f"{modelled:.0f}", f"{modelled / published:.2f}")
+            print_row(*names, published, f"{modelled:.0f}", f"{modelled / published:.2f}")
             yield dataclasses.asdict(check) | {"failure": check.failure}
 
 
@@ -59,13 +51,13 @@ def _figures_of(
             try:
                 whole = modelled.model(chip, CONTENDERS[name])
             except contenders.NotServed:
-                _row(*place.values(), "not served", *[""] * 5)
+                print_row(*place.values(), "not served", *[""] * 5)
                 yield place | {"rate": None}
                 continue
             figure = whole.without(*OUR_GUARDS) if name == "aiter" else whole
             bar = figure.rate if name == "aiter" else bar
             main, shares = figure.main, describe_timing(figure.main.timing)
-            _row(
+            print_row(
                 *place.values(),
                 f"{figure.rate:.{2 * workload.decode}f} {workload.unit}",
                 f"{figure.rate / bar:.2f}" if bar else "",
@@ -79,7 +71,7 @@ def _figures_of(
 
 def _figures(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     names = "Chip", "Workload", "Pass", "Contender", "Modelled", "Of AITER"
-    _heading(*names, "Limit", "Matrix pipe", "LDS conflicts", "Peak MiB")
+    print_heading(*names, "Limit", "Matrix pipe", "LDS conflicts", "Peak MiB")
     for workload in (BY_NAME[name] for name in arguments.workload):
         has_gradients = not workload.decode and workload.given_as != "pages"
         for direction in arguments.passes:
@@ -93,13 +85,15 @@ def _ratios(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
         modelled = Pass(workload, direction == "backward")
         return [modelled.model(chip, contenders.ours).rate for chip in arguments.arch]
 
-    _heading("Chip", "Case", "Pass", "With", "Without", "Ratio")
+    print_heading("Chip", "Case", "Pass", "With", "Without", "Ratio")
     for name in arguments.ratios or RATIOS:
         for direction in arguments.passes:
             both = (rates(workload, direction) for workload in RATIOS[name])
             for chip, rate, baseline in zip(arguments.arch, *both, strict=True):
                 place = {"chip": chip, "case": name, "pass": direction}
-                _row(*place.values(), f"{rate:.0f}", f"{baseline:.0f}", f"{rate / baseline:.2f}")
+                print_row(
+                    *place.values(), f"{rate:.0f}", f"{baseline:.0f}", f"{rate / baseline:.2f}"
+                )
                 yield place | {"rate": rate, "baseline": baseline}
 
 

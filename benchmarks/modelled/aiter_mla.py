@@ -20,9 +20,11 @@ from torch_sdpa_rocm.testing import _raw_launch as raw_launch
 from torch_sdpa_rocm.testing._accuracy import inaccuracy
 from torch_sdpa_rocm.testing._emulator import Timing
 
+from .decoding import HBM
+from .markdown import print_heading, print_row
+
 DIM, VALUE_DIM = MLA_DIMS
 BATCH, KEYS, THREADS = 64, 8192, 256
-HBM_BYTES_PER_SECOND = {"gfx942": 4177e9, "gfx950": 6300e9}  # as in csrc/emulator/model/rates.h
 
 
 class Bar(NamedTuple):
@@ -103,7 +105,7 @@ def _figures(bar: Bar, file: Path) -> list[str]:
     order = [split for split in range(bar.splits) for _ in range(BATCH)]
     seconds = checked_timing(bar, file, KEYS).seconds_on_chip(order)
     merged_bytes = BATCH * bar.heads * VALUE_DIM * (4 * bar.splits + 2)
-    main, merge = sum(seconds.values()), merged_bytes / HBM_BYTES_PER_SECOND[bar.chip]
+    main, merge = sum(seconds.values()), merged_bytes / (HBM[bar.chip] * 1e12)
     merge += seconds["launch"]
     keys_per_picosecond = BATCH * KEYS / (main + merge) / 1e12
     return [
@@ -120,15 +122,14 @@ def main() -> None:
         parser.add_argument(name, nargs="+", type=kind, choices=values, default=values)
     arguments = parser.parse_args()
 
-    print("| Chip | Heads | Splits | Kernel + merge, µs | TB/s | TFLOP/s |\n" + "| --- " * 6 + "|")
+    print_heading("Chip", "Heads", "Splits", "Kernel + merge, µs", "TB/s", "TFLOP/s")
     for bar in BARS:
         if bar.chip not in arguments.arch or bar.heads not in arguments.heads:
             continue
         directory = asm_directory(bar.chip)
         if directory is None or not (file := directory / "mla" / bar.file).exists():
             raise SystemExit(f"{bar.chip}'s {bar.file} was not found; {HOW_TO_GET_AITER}")
-        cells = *map(str, bar[:3]), *_figures(bar, file)
-        print("|", " | ".join(cells), "|", flush=True)
+        print_row(*bar[:3], *_figures(bar, file))
 
 
 if __name__ == "__main__":

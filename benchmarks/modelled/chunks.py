@@ -20,6 +20,7 @@ from ..runners import Runner
 from ..serve import STEPS
 from ..workloads import Inputs, Workload
 from . import contenders
+from .markdown import print_row
 from .passes import Figure, Pass
 
 
@@ -73,7 +74,7 @@ def main() -> None:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would log each start and stop.
     (workload,) = (step for step in STEPS if step.name == "serve-chunk-1k")
     for row in table(workload, list(arguments.arch), arguments.case):
-        print("|", " | ".join(row), "|", flush=True)
+        print_row(*row)
 
 
 if __name__ == "__main__":

@@ -12,19 +12,16 @@ import torch
 from torch import Tensor
 
 from torch_sdpa_rocm import attention, paged_attention
-from torch_sdpa_rocm.kernels.chips import AMD_ARCHITECTURES, find_chip
-from torch_sdpa_rocm.testing._trial_calls import TORCH_DTYPES
-from torch_sdpa_rocm.testing._whole_chip import Share, model_call
+from torch_sdpa_rocm.kernels.chips import AMD_ARCHITECTURES
+from torch_sdpa_rocm.testing._whole_chip import Share
 
-from ..accuracy import LARGEST_RELATIVE_ERROR
 from ..runners import shuffled_pages
 from ..workloads import WORKLOADS, Inputs, Workload, make_inputs
-from . import contenders
+from .decoding import HBM, KERNELS, checked_launches, native_fp8
+from .markdown import print_heading, print_row
 from .passes import Figure
 
-HBM = {"gfx942": 4.177, "gfx950": 6.3, "gfx1250": 18.5}  # TB/s, as in csrc/emulator/model/rates.h
 CACHES = ("contiguous", "pages", "fp8 pages", "packed", "fp8 packed")
-KERNELS = {"tuned": contenders.ours, "plain": contenders.portable}
 BY_NAME = {workload.name: workload for workload in WORKLOADS if workload.decode}
 
 
@@ -35,7 +32,7 @@ def _call_of(inputs: Inputs, cache: str, chip: str) -> Callable[[], tuple[Tensor
         return partial(attention, *inputs.tensors, key_lengths=given)
     key, value, table = shuffled_pages(inputs)
     if cache.startswith("fp8"):
-        dtype = TORCH_DTYPES[str(find_chip(chip).native_fp8)]
+        dtype = native_fp8(chip)
         key, value = key.to(dtype), value.to(dtype)
     if cache.endswith("pages"):
         return partial(paged_attention, inputs.query, key, value, table, lengths)
@@ -49,19 +46,9 @@ def model(workload: Workload, cache: str, chip: str, kernel: str = "tuned") -> F
     shape = replace(workload, heads=workload.heads // workload.key_heads, key_heads=1)
     inputs = make_inputs(shape, torch.device("cpu"))
     call = _call_of(inputs, cache, chip)
-    results: list[Tensor] = []
-    with KERNELS[kernel](chip):
-        share = Share(workload.batch, workload.key_heads)
-        launches = model_call(chip, share, lambda: results.extend(call()))
-    expected = call()[0].float()
-    if not (error := (results[0] - expected).norm() / expected.norm()) <= LARGEST_RELATIVE_ERROR:
-        raise RuntimeError(f"wrong result on {chip}, off by {error:.3g}")
+    launches = checked_launches(call, chip, Share(workload.batch, workload.key_heads), kernel)
     work = inputs.useful_work() * workload.key_heads / (2 if cache.startswith("fp8") else 1)
     return Figure(work, launches, 0)
-
-
-def _row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 def _rows_of(workload: Workload, chip: str, arguments: argparse.Namespace) -> None:
@@ -70,7 +57,7 @@ def _rows_of(workload: Workload, chip: str, arguments: argparse.Namespace) -> No
         figure = model(workload, cache, chip, arguments.kernel)
         seconds[cache] = figure.seconds
         in_bf16 = seconds.get(cache.removeprefix("fp8 ")) if cache.startswith("fp8") else None
-        _row(
+        print_row(
             chip,
             workload.name,
             f"{workload.heads}/{workload.key_heads}, {workload.head_dim}",
@@ -93,8 +80,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     names = "Chip", "Workload", "Hq/Hk, D", "Cache", "Launches, µs", "TB/s", "Of HBM", "Of bf16"
-    _row(*names)
-    _row(*["---"] * len(names))
+    print_heading(*names)
     for chip in arguments.arch:
         for workload in (BY_NAME[name] for name in arguments.workload):
             for dim in arguments.head_dim:

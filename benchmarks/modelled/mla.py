@@ -10,25 +10,22 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from torch_sdpa_rocm import paged_attention
-from torch_sdpa_rocm.kernels.chips import AMD_ARCHITECTURES, find_chip
+from torch_sdpa_rocm.kernels.chips import AMD_ARCHITECTURES
 from torch_sdpa_rocm.kernels.registry import MLA_DIMS
-from torch_sdpa_rocm.testing._trial_calls import TORCH_DTYPES
-from torch_sdpa_rocm.testing._whole_chip import Modelled, Share, model_call
+from torch_sdpa_rocm.testing._whole_chip import Modelled, Share
 
-from ..accuracy import LARGEST_RELATIVE_ERROR
 from ..runners import shuffled_pages
 from ..serve import STEPS
 from ..workloads import Workload, make_inputs
-from . import contenders
+from .decoding import HBM, KERNELS, checked_launches, native_fp8
+from .markdown import print_heading, print_row
 
 BY_NAME = {step.name: step for step in STEPS if step.latent}
 RAGGED = {f"{name}-ragged": replace(step, padded=True) for name, step in BY_NAME.items()}
-KERNELS = {"tuned": contenders.ours, "plain": contenders.portable}
-# TB/s and TFLOP/s, from csrc/emulator/model/rates.h
-PEAKS = {"gfx942": (4.177, 751.5), "gfx950": (6.3, 1541.4), "gfx1250": (18.5, 3565.2)}
+# TFLOP/s, from csrc/emulator/model/rates.h
+MATRIX = {"gfx942": 751.5, "gfx950": 1541.4, "gfx1250": 3565.2}
 # The batch is run in so many equal parts, of which each has a whole number of compute units.
 PARTS = {"gfx942": 16, "gfx950": 64, "gfx1250": 64}
 RAGGED_PARTS = 8
@@ -43,19 +40,14 @@ def model(
     inputs = make_inputs(replace(workload, batch=batch), torch.device("cpu"))
     key, _, table = shuffled_pages(inputs)
     if cache == "fp8":
-        key = key.to(TORCH_DTYPES[str(find_chip(chip).native_fp8)])
+        key = key.to(native_fp8(chip))
     pages = key, key[..., : workload.value_dim], table, inputs.key_lengths
     call = partial(paged_attention, inputs.query, *pages)
     if queries == "packed":
         offsets = torch.arange(batch + 1, dtype=torch.int32)
         tokens = inputs.query[:, :, 0]
         call = partial(paged_attention, tokens, *pages, cu_seqlens_q=offsets, max_seqlen_q=1)
-    results: list[Tensor] = []
-    with KERNELS[kernel](chip):
-        launches = model_call(chip, Share(1, 1, parts), lambda: results.extend(call()))
-    expected = call()[0].float()
-    if not (error := (results[0] - expected).norm() / expected.norm()) <= LARGEST_RELATIVE_ERROR:
-        raise RuntimeError(f"wrong result on {chip}, off by {error:.3g}")
+    launches = checked_launches(call, chip, Share(1, 1, parts), kernel)
     return parts * int(inputs.key_lengths.sum()), launches
 
 
@@ -66,13 +58,9 @@ def _figures(
     keys_per_picosecond = keys / sum(times) / 1e12
     bandwidth = keys_per_picosecond * workload.head_dim * (1 if cache == "fp8" else 2)
     rate = keys_per_picosecond * 2 * workload.heads * sum(MLA_DIMS)
-    share = max(bandwidth / PEAKS[chip][0], rate / PEAKS[chip][1])
+    share = max(bandwidth / HBM[chip], rate / MATRIX[chip])
     each = " + ".join(f"{seconds * 1e6:.1f}" for seconds in times)
     return [each, f"{bandwidth:.2f}", f"{rate:.0f}", f"{share:.2f}"]
-
-
-def _row(*cells: str) -> None:
-    print("|", " | ".join(cells), "|", flush=True)
 
 
 def main() -> None:
@@ -90,13 +78,12 @@ def main() -> None:
     arguments = parser.parse_args()
 
     names = "Chip", "Workload", "Cache", "Queries", "Launches, µs", "TB/s", "TFLOP/s", "Of roofline"
-    _row(*names)
-    _row(*["---"] * len(names))
+    print_heading(*names)
     for case in itertools.product(*(getattr(arguments, name) for name in choices)):
         chip, name, cache, queries = case
         workload = (BY_NAME | RAGGED)[name]
         keys, launches = model(workload, chip, cache, queries, arguments.kernel)
-        _row(*case, *_figures(workload, chip, cache, keys, launches))
+        print_row(*case, *_figures(workload, chip, cache, keys, launches))
 
 
 if __name__ == "__main__":

@@ -5,12 +5,13 @@ them. A function that is called for each layer of one pool would use the first l
 """
 
 import functools
-import sys
 import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from .tracing import current_translator
 
 _written: weakref.WeakSet[Any] = weakref.WeakSet()  # storages of fake tensors
 
@@ -35,8 +36,7 @@ def _tag_caches(translator: Any, tag: str) -> None:
 
 def guard_offsets(cache: Tensor, is_written: bool) -> None:
     """For a cache that a traced call takes. Views that do not interleave are never joined."""
-    dynamo = sys.modules.get("torch._dynamo.symbolic_convert")
-    translator = getattr(dynamo.tls, "current_tx", None) if dynamo else None
+    translator = current_translator()
     if translator is None or translator.output.should_exit:
         return
     storage = cache.untyped_storage()

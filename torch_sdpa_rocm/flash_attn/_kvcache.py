@@ -197,7 +197,7 @@ def flash_attn_with_kvcache(
             return output
 
         if alibi_slopes is not None and has_shifted_alibi(options, capacity):
-            keys = lengths if cache_leftpad is None else lengths - cache_leftpad.to(q.device)
+            keys = lengths if cache_leftpad is None else lengths - cache_leftpad
             diagonal = keys[:, None, None] + torch.arange(-rows, 0, device=q.device)
             logsumexp = logsumexp + alibi_slopes[..., None] * diagonal
         return output, marking_empty_rows(logsumexp)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .._extension import native
+from .._registration.tracing import current_translator
 
 _TAG = " sdpa_rocm "
 _guarded: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -51,8 +52,7 @@ def on_trace(stays: bool) -> bool:
     """
     if torch.compiler.is_exporting():  # An exported program runs where we are not installed.
         return False
-    dynamo = sys.modules.get("torch._dynamo.symbolic_convert")
-    translator = getattr(dynamo.tls, "current_tx", None) if dynamo else None
+    translator = current_translator()
     if translator is None:
         return True
     if not translator.output.should_exit:

@@ -7,8 +7,9 @@ from torch import Tensor
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 
+from ..generator.spec import LARGEST_HEAD_DIM
+
 FP8 = ("fp8", "fp8_e4m3")
-LARGEST_HEAD_SIZE = 576
 
 
 def as_stored(cache: Tensor, kv_cache_dtype: str) -> Tensor:
@@ -27,4 +28,4 @@ class PagedBackend(AttentionBackend):
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
-        return head_size <= LARGEST_HEAD_SIZE
+        return head_size <= LARGEST_HEAD_DIM
