@@ -13,6 +13,7 @@ from support.mock_hip import skip_unless_buildable
 from support.pages import check_paged, paginate
 from support.steps import check_step
 from torch_sdpa_rocm import explain, paged_attention
+from torch_sdpa_rocm.generator.amd_passes import decode_hints
 from torch_sdpa_rocm.generator.installed_triton import triton_version, why_not_buildable
 from torch_sdpa_rocm.generator.spec import FP8_DTYPES, KernelSpec
 from torch_sdpa_rocm.generator.store import find_kernel
@@ -125,6 +126,14 @@ def test_which_calls_take_them(chip):
     assert kind(heads=17) == kind(queries=5) == kind(dim=72) == "decode"
     assert kind(bias=torch.zeros(1024)) == kind(stride=0) == "decode"
     assert kind(keys=65, stride=2**21 + 8) == "decode"  # Its offsets have 32 bits.
+
+
+def test_only_a_barrier_that_parts_no_write_from_a_read_is_dropped():
+    barrier = "  tail call void @llvm.amdgcn.s.barrier(), !dbg !1\n"
+    write, read = "  store i32 0, ptr addrspace(3) %1\n", "  %2 = load i32, ptr addrspace(3) %3\n"
+    assert decode_hints._without_barrier(barrier + write + read) == write + read
+    for needed in (write + barrier + read, barrier + write + barrier + read):
+        assert decode_hints._without_barrier(needed) == needed
 
 
 def specs_to_audit(chip, is_full):

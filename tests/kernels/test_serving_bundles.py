@@ -44,6 +44,14 @@ def test_the_paged_option_covers_every_kind_of_call(chip, dims):
         assert f"write_cache_bf16_{sizes}_pages_e4m3fn" in bundled
 
 
+@pytest.mark.parametrize("architecture", ["gfx950", "sm_90"])
+def test_the_command_that_a_miss_names_builds_the_kernel(architecture):
+    specs = bundle_specs(architecture, "--dtype bf16 --head-dim 128 --paged query")
+    for spec in (spec for spec in specs if spec.packed):
+        options = store._precompile_command(architecture, spec).partition("--output DIR")[2]
+        assert spec in bundle_specs(architecture, options), options
+
+
 def test_a_recording_names_the_kernel_that_fills_the_cache(tmp_path):
     server = Server(0, heads=(4, 2), dims=(128, 128), page_size=16)
     server.schedule()

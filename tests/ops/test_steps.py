@@ -6,7 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from support.checks import assert_same
 from support.steps import assert_call_accurate, check_step, make_step
-from torch_sdpa_rocm import explain, paged_attention
+from torch_sdpa_rocm import explain, paged_attention, record
 from torch_sdpa_rocm.testing import emulate
 
 MIXED = [1, 150, 0, 3, 16, 17, 1, 1], [700, 333, 40, 3, 129, 17, 0, 1]
@@ -74,6 +74,29 @@ def test_more_sequences_than_the_plan_takes_at_once(backend):
     check_step(rows.tolist(), lengths.tolist(), heads=(2, 1))
 
 
+@pytest.mark.parametrize(
+    ("rows", "padding", "options"),
+    [
+        (1, (0, 0), {}),
+        (0, (1, 1), {}),
+        (3, (4, 1), {"window_left": 300}),
+        (2, (11, 3), {"heads": (16, 2), "window_left": 5}),
+        (3, (2, 1), {"heads": (16, 1), "dims": (576, 512), "is_latent": True, "window_left": 700}),
+    ],
+    ids=str,
+)
+@pytest.mark.sampled
+def test_a_lone_sequence_needs_no_plan(backend, rows, padding, options):
+    """The rows before it must not widen its window, behind which the slots hold NaN."""
+    heads = options.get("heads", (4, 2))[0]
+    options = options | {"sinks": torch.randn(heads), "alibi_slopes": torch.rand(1, heads) / 64}
+    call, dense = make_step([rows], [1100], padding=padding, **options)
+    call["max_seqlen_q"] = None
+    with record() as passes:
+        assert_call_accurate(paged_attention(**call), call, dense)
+    assert "plan_step" not in passes[0].kernels
+
+
 def test_no_sequences(backend):
     call, _ = make_step([1], [5], padding=(0, 2))
     call |= {name: call[name][:0] for name in ("block_table", "key_lengths")}
@@ -107,6 +130,20 @@ def test_the_longest_is_only_a_hint_in_gpu_memory(backend, hint):
 def test_bad_offsets_never_give_a_token_to_two_sequences(backend, given, meant):
     call, dense = make_step([40, 40, 80], [300, 200, 170])
     call |= {"cu_seqlens_q": torch.tensor(given), "max_seqlen_q": 160}
+    if backend.is_gpu_like:
+        assert_call_accurate(paged_attention(**call), call, dense, meant)
+    else:
+        with pytest.raises(RuntimeError, match=r"cu_seqlens_q.* must (lie in|not decrease)"):
+            paged_attention(**call)
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"), [([3, 1], [3, 3]), ([-7, 2**40], [0, 4]), ([9, 9], [4, 4])], ids=str
+)
+@pytest.mark.sampled
+def test_bad_offsets_of_a_lone_sequence(backend, given, meant):
+    call, dense = make_step([4], [300])
+    call["cu_seqlens_q"] = torch.tensor(given)
     if backend.is_gpu_like:
         assert_call_accurate(paged_attention(**call), call, dense, meant)
     else:

@@ -15,8 +15,9 @@ from ..kernels.aiter_families import ASM_KERNELS
 from ..kernels.chips import find_chip
 from ..testing._trial_calls import Size, trial_arguments
 
-# With these few, the calls below split their keys, and the ragged one ranks its sequences.
-COMPUTE_UNITS = 8
+# Few enough that the calls below split their keys and the ragged one ranks its sequences, and
+# enough that a step takes `decode_few_heads`.
+COMPUTE_UNITS = 16
 LONG = Size(1, 1024, 1024, 2)
 DECODING = Size(1, 1, 1024, 2), Size(1, 16, 1024, 2), Size(1, 16, 1024, 4)  # one for each tile
 # With few keys, and a few more, the tuned kernels for AMD have other tiles.
@@ -77,7 +78,7 @@ def _small_kernels(architecture: str) -> Iterator[KernelSpec]:
                 arguments["cu_seqlens_k"] = arguments["cu_seqlens_q"]
             with use_backend("asm"):
                 yield from specs_of_every_choice(operator, **arguments)
-    query, lengths = torch.empty(2, 2, LONG.keys, 8), torch.tensor([1, 2])
+    query, lengths = torch.empty(2, 4, LONG.keys, 8), torch.tensor([1, 2])
     ragged = specs_of_every_choice("attention", query, query, query, lengths)
     yield from (spec for spec in ragged if spec.head_dim == 0)
 

@@ -210,6 +210,8 @@ def run_triton(spec: KernelSpec, chip: Chip, tiles: Tiles) -> CompiledKernel:
             stack.enter_context(
                 triton_compat.rewriting("llir", partial(module.with_hints, C=fixed))
             )
+            if kind.llvm_pass != "decode_hints":  # Its few products leave the pipe idle anyway.
+                stack.enter_context(triton_compat.without_pairs())
         elif chip.matrix == "wmma" and not kind.tuned:
             stack.enter_context(triton_compat.rewriting("ttgir", with_swizzles))
         elif kind.tuned and not chip.is_amd and is_narrowed(fixed):

@@ -168,7 +168,7 @@ def _precompile_command(architecture: str, spec: KernelSpec) -> str:
     }
     if spec.kind == "write_cache" and spec.value_dim == 0:
         spec = replace(spec, value_dim=MLA_DIMS[1])
-    if spec.kind == "decode_combine" and spec.packed:
+    if kind.grid == "output_columns" and spec.packed:
         command += " --paged query"
     if spec.pages != "none":
         command += f" --paged {spec.pages.replace(spec.dtype, 'query')}"

@@ -59,10 +59,15 @@ def _lower(
         passes = ir.pass_manager(module.context)
         amd.passes.ttgpuir.add_warp_pipeline_conversion(passes, architecture)
         passes.run(module, "stages")
+    return rewrite(lower(module, metadata))
+
+
+@contextlib.contextmanager
+def without_pairs() -> Iterator[None]:
+    """AMD's arithmetic on pairs needs them side by side, which costs moves between the products."""
     with triton.knobs.amd.scope():
-        # Arithmetic on pairs needs them side by side, which costs moves between the products.
         triton.knobs.amd.scalarize_packed_fops = True
-        return rewrite(lower(module, metadata))
+        yield
 
 
 def _lay_out(

@@ -39,6 +39,7 @@ class Splitting:
     # start and end, a step's splits are as even as they can be in one round of workgroups.
     balancing: int
     shortest: int = 128  # keys of a split that fills the chip; one that balances has four times
+    widest: int = MLA_DIMS[0]  # D that it is for
 
 
 @dataclass(frozen=True)
@@ -182,16 +183,19 @@ _RECORDS = [
          splittings=tuple(Splitting((chips,), rows, residents, 16)
                           for chips, residents in (("gfx", 8), ("sm", 2)) for rows in (16, 64))),
     # One workgroup to a unit leaves the fewest splits to combine, but none hides another's start.
-    Kind("decode_few_heads", _STREAM, "splits", "decode_few_heads",
+    Kind("decode_few_heads", _STREAM, "splits", "decode_few_heads", llvm_pass="decode_hints",
          tuned=replace(_DECODE_ON_AMD, head_dims=tuple(d for d in _STREAMED if d in _TO_128),
                        fewest_keys=1024, fewest_units=8),
          splittings=(Splitting(_AMD, 16, 1, 0, 256),)),
-    Kind("decode_stream", _STREAM, "splits", "decode_stream", tuned=_DECODE_ON_AMD,
-         splittings=(Splitting(_AMD, 16, 2, 6, 128),)),
+    Kind("decode_stream", _STREAM, "splits", "decode_stream", llvm_pass="decode_hints",
+         tuned=_DECODE_ON_AMD,
+         # Whole rounds of workgroups: four of the narrowest share a unit, else two or three.
+         splittings=(Splitting(("gfx950", "gfx1250"), 16, 2, 8, widest=64),
+                     Splitting(_AMD, 16, 2, 6))),
     Kind("decode_combine", "decode.combine:decode_combine", "output_columns",
          replace(_MOVING, rows=32, keys=64, warps=1)),  # columns, and splits
     Kind("decode_combine_rows", "amd.decode_combine:decode_combine_rows", "output_columns",
-         _whole_row_tiles),
+         _whole_row_tiles, llvm_pass="decode_hints"),
     Kind("plan_step", "decode.plan:plan_step", "single", replace(_MOVING, rows=128, warps=1),
          depends_on=(), bundled_by="--paged query"),
     Kind("write_cache", "decode.write_cache:write_cache", "tiles",

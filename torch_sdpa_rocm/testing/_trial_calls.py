@@ -117,9 +117,11 @@ def trial_arguments(
         tensors["value_cache"] = tensors["key_cache"][..., : spec.value_dim]
     if spec.packed:
         tensors["query"] = tensors["query"][0].transpose(0, 1)
-        options |= {"cu_seqlens_q": torch.tensor([0, queries]), "max_seqlen_q": queries}
-    options["block_table"] = torch.arange(keys // page_size)[None]
-    return "paged_attention", tensors | options | {"key_lengths": torch.tensor([keys])}
+        options |= {"cu_seqlens_q": torch.tensor([0, queries, queries]), "max_seqlen_q": queries}
+    # A step gets an idle second sequence, since a lone one would run as padded queries do.
+    lengths = torch.tensor([keys, 0] if spec.packed else [keys])
+    options["block_table"] = torch.arange(keys // page_size).expand(len(lengths), -1)
+    return "paged_attention", tensors | options | {"key_lengths": lengths}
 
 
 def trial_call(spec: KernelSpec, size: Size) -> Callable[[], Sequence[Tensor]]:

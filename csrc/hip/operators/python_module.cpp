@@ -72,8 +72,8 @@ Kind to_kind(py::handle record) {
   }
   for (const py::handle splitting : record.attr("splittings")) {
     const auto part = fields_of(splitting);
-    kind.splittings.push_back(
-        {part("chips"), part("rows"), part("residents"), part("balancing"), part("shortest")});
+    kind.splittings.push_back({part("chips"), part("rows"), part("residents"), part("balancing"),
+                               part("shortest"), part("widest")});
   }
   return kind;
 }

@@ -90,6 +90,8 @@ const Kind& decode_kind_for(const Problem& problem, int64_t queries, const Inven
 // It goes by shapes and the chip alone, so a captured graph stays right as the lengths change.
 // In a step, the kernels already chosen take the chunks.
 void add_decode(const Problem& problem, const Inventory& inventory, Choice& choice);
+// A step of one short sequence has nothing to plan. It runs as this call with padded queries.
+std::optional<Problem> without_plan(const Problem& problem);
 bool suits_decode(const Problem& problem);
 const char* why_not_decode(const Problem& problem);  // null unless the call is short enough for it
 

@@ -64,6 +64,20 @@ bool suits_decode(const Problem& problem) {
          (problem.keys.paging || !why_not_decode(problem));
 }
 
+std::optional<Problem> without_plan(const Problem& problem) {
+  const Seqlens& queries = problem.queries;
+  // Tokens that are known to be padding would widen the tile.
+  if (!problem.is_step() || problem.sequences() != 1 || queries.size > kMostDecodedQueries ||
+      queries.longest < queries.size)
+    return std::nullopt;
+  Problem padded = problem;
+  padded.queries = {.size = queries.size,
+                    .longest = queries.size,
+                    .lengths = queries.raw_offsets.slice(0, 1),
+                    .starts = queries.raw_offsets};
+  return padded;
+}
+
 void add_decode(const Problem& problem, const Inventory& inventory, Choice& choice) {
   const bool has_chunks = !choice.kernels.empty();
   // Beside chunks, most sequences have one row.

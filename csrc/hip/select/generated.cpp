@@ -282,6 +282,7 @@ const Kind& decode_kind_for(const Problem& problem, int64_t queries, const Inven
 
 Choice choose_generated(const Problem& problem, const Pass& pass, const Inventory& inventory) {
   if (is_empty(problem, pass)) return {Tier::Portable};
+  if (const auto padded = without_plan(problem)) return choose_generated(*padded, pass, inventory);
   const bool is_paged = problem.keys.paging.has_value();
   const bool decodes = !pass.is_backward && (suits_decode(problem) || why_no_chunks(problem));
   const Kind* kind = decodes ? nullptr : tuned_kind_for(problem, pass, inventory);

@@ -59,7 +59,8 @@ const Splitting& splitting_for(const Problem& problem, const Kind& kind, int64_t
   for (const Splitting& each : kind.splittings) {
     const bool is_enough = found && found->rows >= queries * (problem.heads / problem.key_heads);
     const auto is_chip = [&](const std::string& name) { return chip.starts_with(name); };
-    if (!is_enough && std::ranges::any_of(each.chips, is_chip)) found = &each;
+    if (!is_enough && problem.head_dim <= each.widest && std::ranges::any_of(each.chips, is_chip))
+      found = &each;
   }
   TORCH_CHECK(found, "sdpa_rocm: the record of ", kind.name, " has no splitting for ", chip);
   return *found;

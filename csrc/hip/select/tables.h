@@ -37,7 +37,7 @@ using Names = std::vector<std::string>;
 
 struct Splitting {
   Names chips;
-  int64_t rows, residents, balancing, shortest;
+  int64_t rows, residents, balancing, shortest, widest;
 };
 
 struct Tuned {

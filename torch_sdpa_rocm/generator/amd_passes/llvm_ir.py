@@ -5,6 +5,7 @@ import re
 import triton
 
 NAME = re.compile(r"%[-\w.$]+")
+KERNEL = re.compile(r"^define amdgpu_kernel [^(]*\((.*){\n", re.MULTILINE)
 TILE_LOAD = r"\.(ptr\.buffer|tensor)\.load"
 # An instruction on two fp32 values cannot issue while the matrix pipe is busy.
 UNPACKED: dict[str, str | None] = {"target-features": "-packed-fp32-ops"}
@@ -43,19 +44,22 @@ def _with_declarations(llvm_ir: str) -> str:
     return "\n".join([llvm_ir, *missing, ""])
 
 
-def _with_early_arguments(llvm_ir: str, load: str) -> str:
-    """Those that place the first tile. LLVM would load each at its use, one wait after another."""
-    header = r"^define amdgpu_kernel [^(]*\((.*){\n"
-    found = re.search(f"{header}((?s:.*?)){load}", llvm_ir, re.MULTILINE)
-    expect(found, "a kernel that loads a tile")
-    assert found
-    parameters = re.findall(r"(ptr addrspace\(1\)|i32|i64|float)[^,]* (%\d+)[,)]", found[1])
-    used = set(NAME.findall(found[2])) & {name for _, name in parameters}
-    expect(used, "arguments that place its tile")
+def with_arguments_at(llvm_ir: str, begin: int, end: int) -> str:
+    """Loads at once those that this span uses. LLVM would wait for each at its use, in turn."""
+    header = KERNEL.search(llvm_ir)
+    assert header
+    parameters = re.findall(r"(ptr addrspace\(1\)|i32|i64|float)[^,]* (%\d+)[,)]", header[1])
+    used = set(NAME.findall(llvm_ir, begin, end)) & {name for _, name in parameters}
+    expect(used, "arguments to load")
     uses = (f"  call void (...) @llvm.fake.use({t} {n})\n" for t, n in parameters if n in used)
-    return "".join([llvm_ir[: found.start(2)], *uses, llvm_ir[found.start(2) :]])
+    return "".join([llvm_ir[:begin], *uses, llvm_ir[begin:]])
 
 
 def finished(llvm_ir: str, attributes: dict[str, str | None], load: str = TILE_LOAD) -> str:
-    """The rewrites that every tuned kernel ends with. `load` matches its loads of tiles."""
-    return _with_declarations(_with_early_arguments(_with_attributes(llvm_ir, attributes), load))
+    """The rewrites that every tuned kernel ends with. Arguments used before `load` come early."""
+    llvm_ir = _with_attributes(llvm_ir, attributes)
+    header = KERNEL.search(llvm_ir)
+    first = header and re.compile(load).search(llvm_ir, header.end())
+    expect(first, "a kernel that loads a tile")
+    assert header and first
+    return _with_declarations(with_arguments_at(llvm_ir, header.end(), first.start()))

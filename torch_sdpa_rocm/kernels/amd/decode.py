@@ -132,7 +132,7 @@ def decode_stream(
     LAYOUT: gl.constexpr = layouts.results(C)
     ROWS: gl.constexpr = C.waves * C.tile_rows
     TURN: gl.constexpr = C.waves * C.tile_keys
-    work = decode_tile_at(gl.program_id(0), batch, partials, C)
+    work = decode_tile_at(gl.program_id(0), batch, partials, C, HOLDS_ALL_ROWS=True)
     key_head, own = work.key_head, wave_number(C) * C.tile_keys
     queries = _load_queries(query, work, batch, C)
     ahead = look_ahead(key_cache, value_cache, block_table, work, work.begin + own, C)

@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..arguments import BlockTable, Cache
-from ..common.intrinsics import intrinsic, uniform
+from ..common.intrinsics import intrinsic, thread_number, uniform
 from ..common.pages import PAGE_RUN, find_keys
 from ..constants import Constants
 from ..decode.work import DecodeTile
@@ -33,13 +33,8 @@ def steps_per_look(C: Constants) -> int:
 
 
 @gluon.jit
-def _thread_number() -> gl.tensor:
-    return intrinsic("llvm.amdgcn.workitem.id.x", gl.int32).to(gl.uint32)
-
-
-@gluon.jit
 def wave_number(C: gl.constexpr) -> gl.tensor:
-    return uniform((_thread_number() // C.chip.wave_size).to(gl.int32))
+    return uniform(thread_number() // C.chip.wave_size)
 
 
 @gluon.jit
@@ -63,8 +58,8 @@ def look_ahead(
 ) -> Run:
     """Each lane's run, of the wave's steps from that key on."""
     RUNS: gl.constexpr = C.tile_keys // PAGE_RUN
-    lane = _thread_number() % C.chip.wave_size
-    first = first_key + ((lane // RUNS * C.waves * RUNS + lane % RUNS) * PAGE_RUN).to(gl.int32)
+    lane = thread_number() % C.chip.wave_size
+    first = first_key + (lane // RUNS * C.waves * RUNS + lane % RUNS) * PAGE_RUN
     end = gl.minimum(work.end, work.span.end)
     wanted = _bits_below(end - first)
     if C.paged:

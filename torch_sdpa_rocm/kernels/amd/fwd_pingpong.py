@@ -37,6 +37,7 @@ from ..common.bounds import KeySpan, key_span
 from ..common.dropout import are_kept
 from ..common.gluon_scores import Modifiers, capped, of_head, softmax_scale, with_bias, without_bias
 from ..common.gluon_softmax import masked
+from ..common.intrinsics import uniform
 from ..common.mask import row_is_live
 from ..common.residual import is_given, residual_of, residual_rows
 from ..common.schedule import WorkTile, query_rows, work_per_head, work_tile_at
@@ -51,7 +52,6 @@ from ..common.softmax import (
 )
 from ..decode.cache import scale_of_head
 from . import layouts
-from .builtins import of_first_lane
 from .feed import await_copies, land, open_feed, read, refill, start_copy
 from .fwd_rows import offsets_and_mask, store_results, store_rows
 from .fwd_softmax import by_row, lane_sums, raised_tops, rescaled
@@ -93,7 +93,7 @@ def _with_key_scale(
     if C.scoring == "folded":  # As in csrc/hip/select/kernel_spec.cpp
         folded = gl.maximum(gl.abs(scale), 1e-10 if C.alibi else 1e-30)
         scale, rest = folded, scale / folded
-    bits = of_first_lane(scale.to(gl.int32, bitcast=True))  # It spares a vector register.
+    bits = uniform(scale.to(gl.int32, bitcast=True))  # It spares a vector register.
     return Scoring(bits.to(gl.float32, bitcast=True), scoring.softcap), rest
 
 

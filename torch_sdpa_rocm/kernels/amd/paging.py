@@ -12,9 +12,9 @@ from triton.experimental.gluon import language as gl
 
 from ..arguments import BlockTable, Pool
 from ..common.bounds import KeySpan
+from ..common.intrinsics import thread_number, uniform
 from ..common.pages import PAGE_RUN, page_and_place
 from . import layouts
-from .builtins import of_first_lane, thread_number
 
 _MISSING = gl.constexpr(1 << 30)  # beyond every key
 
@@ -44,7 +44,7 @@ class Pages(NamedTuple):
 @gluon.jit
 def in_register(argument: gl.tensor) -> gl.tensor:
     """Plus a 0 that LLVM cannot see. Short of registers, it would load it again in each step."""
-    return argument + of_first_lane(thread_number()) % 32 * 16
+    return argument + uniform(thread_number()) % 32 * 16
 
 
 @gluon.jit
@@ -54,7 +54,7 @@ def own_keys(C: gl.constexpr) -> gl.tensor:
         return gl.arange(0, C.tile_keys, gl.SliceLayout(1, layouts.in_flight("keys", C)))
     else:
         gl.static_assert(C.tile_keys <= PAGE_RUN * C.waves, "a wave's keys must lie in one run")
-        wave = of_first_lane(thread_number()) // C.chip.wave_size
+        wave = uniform(thread_number()) // C.chip.wave_size
         return wave * (C.tile_keys // C.waves) & -PAGE_RUN
 
 
@@ -112,7 +112,7 @@ def _survey(table: BlockTable, span: KeySpan, C: gl.constexpr) -> tuple[gl.tenso
         entries = gl.minimum(begin + lanes, last)
         exists = _exists(table, read_entry(table, entries * table.stride))
         lacks, found = gl.where(exists, lacks, 1), gl.where(exists, entries, found)
-    return of_first_lane(gl.max(lacks, 0)) != 0, of_first_lane(gl.max(found, 0))
+    return uniform(gl.max(lacks, 0)) != 0, uniform(gl.max(found, 0))
 
 
 @gluon.jit

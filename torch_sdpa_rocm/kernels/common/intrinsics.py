@@ -34,13 +34,29 @@ def in_any_lane(flags: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def uniform(value: tl.tensor) -> tl.tensor:
-    """An int32 that all of an AMD wave's lanes have. LLVM then keeps it in a scalar register."""
+    """The int32 of an AMD wave's first lane. LLVM then keeps it in a scalar register."""
     return _intrinsic("llvm.amdgcn.readfirstlane.i32", value)
 
 
 @triton.jit
 def count_ones(bits: tl.tensor) -> tl.tensor:
     return _intrinsic("llvm.ctpop.i64", bits).to(tl.int32)
+
+
+@triton.jit
+def thread_number() -> tl.tensor:
+    """In an AMD workgroup, as a scalar, though Triton takes those to be the same in all threads."""
+    return intrinsic("llvm.amdgcn.workitem.id.x", tl.int32)
+
+
+@triton.jit
+def count_lanes(flag: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    """Of an AMD wave, in which a flag that follows from `thread_number` is set."""
+    if LANES == 64:
+        bits = intrinsic("llvm.amdgcn.ballot.i64", tl.int64, flag)
+    else:
+        bits = intrinsic("llvm.amdgcn.ballot.i32", tl.uint32, flag).to(tl.int64)
+    return count_ones(bits)
 
 
 @triton.jit

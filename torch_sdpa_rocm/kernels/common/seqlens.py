@@ -69,7 +69,7 @@ def packed_info(side: Seqlens, run: tl.tensor, is_live: tl.tensor) -> SeqlenInfo
 
 @triton.jit
 def paged_info(side: Seqlens, size: tl.tensor, number: tl.tensor, is_live: tl.tensor) -> SeqlenInfo:
-    """Under packed queries, whose runs of padding have no length to read."""
+    """The runs of padding around packed queries have no length to read."""
     address = side.lengths.data + number.to(tl.int64) * side.lengths.stride
     length = _clamp(load_int64(address, side.lengths.words, is_live), 0, size)
     return SeqlenInfo(length * 0, size, length * 0, length)
@@ -104,6 +104,15 @@ def padded_sequence(batch: Batch, number: tl.tensor) -> Sequence:
     keys = padded_info(batch.keys, batch.shape.keys, number, True)
     queries = padded_info(batch.queries, batch.shape.queries, number, False)
     return _banded(queries, keys, diagonal_of(batch, number, queries.length, keys.length), batch)
+
+
+@triton.jit
+def paged_sequence(batch: Batch, number: tl.tensor) -> tuple[Sequence, tl.tensor]:
+    """Of padded queries over pages, with its first live row."""
+    keys = paged_info(batch.keys, batch.shape.keys, number, True)
+    queries = padded_info(batch.queries, batch.shape.queries, number, True)
+    diagonal = (keys.length - queries.length).to(tl.int64)
+    return _banded(queries, keys, diagonal, batch), queries.start
 
 
 @triton.jit

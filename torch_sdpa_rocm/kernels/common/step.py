@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from ..arguments import Batch
+from .intrinsics import count_lanes, thread_number
 
 TOKENS = tl.constexpr(0)
 CHUNK_TILES = tl.constexpr(1)  # of one head
@@ -27,13 +28,25 @@ def total_of(batch: Batch, LIST: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def owner_in(batch: Batch, LIST: tl.constexpr, item: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The run that has this item, and which of its own that is. Past the total, the last run."""
+def owner_in(
+    batch: Batch, LIST: tl.constexpr, item: tl.tensor, LANES: tl.constexpr = 1
+) -> tuple[tl.tensor, tl.tensor]:
+    """The run that has this item, and which of its own that is. Past the total, the last run.
+
+    Given the `LANES` of an AMD wave, it tries that many runs for each wait.
+    """
     sums = planned(batch, LIST)
     low, high = item * 0, batch.shape.batch
     while high - low > 1:
-        middle = (low + high) >> 1
-        starts_by_then = tl.load(sums + middle) <= item
-        low = tl.where(starts_by_then, middle, low)
-        high = tl.where(starts_by_then, high, middle)
+        if LANES == 1:
+            middle = (low + high) >> 1
+            starts_by_then = tl.load(sums + middle) <= item
+            low = tl.where(starts_by_then, middle, low)
+            high = tl.where(starts_by_then, high, middle)
+        else:
+            stride = tl.cdiv(high - low, LANES)
+            run = low + thread_number() % LANES * stride
+            start = tl.load(sums + tl.minimum(run, high))
+            low += (count_lanes((run < high) & (start <= item), LANES) - 1) * stride
+            high = tl.minimum(low + stride, high)
     return low, item - tl.load(sums + low)

@@ -18,6 +18,7 @@ from ..common.seqlens import (
     packed_info,
     padded_sequence,
     paged_info,
+    paged_sequence,
 )
 from ..common.sinks import has_sinks, sink_of_head
 from ..common.softmax import LOG2_E, Softmax, finish_softmax, rescale_to
@@ -41,6 +42,7 @@ class DecodeTile(NamedTuple):
     key_head: tl.tensor
     first: tl.tensor  # of the stacked rows: row times the heads of a group, plus head
     sequence: Sequence
+    first_live: tl.tensor  # row; only a step's lone sequence has padding before it
     span: KeySpan  # of all the splits
     split: tl.tensor
     begin: tl.tensor  # of this split's steps
@@ -78,13 +80,19 @@ def is_spare(index: tl.tensor, batch: Batch) -> tl.tensor:
 
 @triton.jit
 def decode_tile_at(
-    index: tl.tensor, batch: Batch, partials: Partials, C: tl.constexpr
+    index: tl.tensor,
+    batch: Batch,
+    partials: Partials,
+    C: tl.constexpr,
+    HOLDS_ALL_ROWS: tl.constexpr = False,
 ) -> DecodeTile:
+    """A kernel that is given only padded calls of one tile is spared some divisions."""
     shape, grid = batch.shape, batch.grid
-    group = shape.heads_per_key_head
+    group, first_live = shape.heads_per_key_head, index * 0
     if C.packed:
         key_head = grid.first_head + index % grid.pairs
-        run, slot = owner_in(batch, DECODE_SLOTS, index // grid.pairs)
+        LANES: tl.constexpr = C.chip.wave_size if C.chip.is_amd else 1
+        run, slot = owner_in(batch, DECODE_SLOTS, index // grid.pairs, LANES)
         share, is_live = packed_share(run, batch), (run > 0) & (run < shape.batch - 1)
         number = tl.maximum(tl.minimum(run, shape.batch - 2) - 1, 0).to(tl.int64)
         keys = paged_info(batch.keys, shape.keys, number, is_live)
@@ -92,20 +100,28 @@ def decode_tile_at(
         tiles = tl.cdiv(share.rows * group, C.tile_rows)
         tile, split = slot % tiles, slot // tiles
     else:
-        key_heads, tiles = shape.heads // group, tl.cdiv(shape.queries * group, C.tile_rows)
+        key_heads = shape.heads // group
+        tiles = 1 if HOLDS_ALL_ROWS else tl.cdiv(shape.queries * group, C.tile_rows)
         pair = grid.first_head + index // tiles % grid.pairs
         number, key_head = grid.first_batch + pair // key_heads, pair % key_heads
-        share, sequence = padded_share(number, shape, partials), padded_sequence(batch, number)
+        share = padded_share(number, shape, partials)
+        if C.paged:
+            sequence, first_live = paged_sequence(batch, number)
+        else:
+            sequence = padded_sequence(batch, number)
         tile, split = index % tiles, index // tiles // grid.pairs
 
     first = tile * C.tile_rows
-    row_count = (first + C.tile_rows - 1) // group - first // group + 1
-    span = key_span(sequence, first // group, row_count, C.tile_keys, C.key_alignment)
+    first_row, end_row = first_live, shape.queries
+    if C.packed or not HOLDS_ALL_ROWS:
+        first_row = tl.maximum(first // group, first_live)
+        end_row = (first + C.tile_rows - 1) // group + 1
+    span = key_span(sequence, first_row, end_row - first_row, C.tile_keys, C.key_alignment)
     steps = tl.cdiv(span.end - span.begin, C.tile_keys)
     each, spare = steps // share.splits, steps % share.splits
     begin = span.begin + (each * split + tl.minimum(split, spare)) * C.tile_keys
     end = begin + (each + (split < spare).to(tl.int32)) * C.tile_keys
-    return DecodeTile(share, number, key_head, first, sequence, span, split, begin, end)
+    return DecodeTile(share, number, key_head, first, sequence, first_live, span, split, begin, end)
 
 
 @triton.jit
@@ -166,6 +182,8 @@ def store_decoded(
     rows, heads = rows_and_heads(work, shape, offsets)
     # Rows do not mix, so whatever a padded row holds stays in it until here.
     live = row_is_live(rows, work.sequence.query_length)
+    if C.paged and not C.packed:
+        live &= rows >= work.first_live
     has_keys = live & (state.row_sum != 0.0)
     row_max = tl.where(has_keys, state.row_max, float("-inf"))
     row_sum = tl.where(has_keys, state.row_sum, 0.0)

@@ -8,6 +8,7 @@
 namespace sdpa_rocm {
 
 bool run_generated(const Problem& problem, const Choice& choice, const Results& results) {
+  if (const auto padded = without_plan(problem)) return run_generated(*padded, choice, results);
   const Plans plans = plans_for(*problem.gpu, choice);
   const Plan& main = *plans[choice.main];
   const bool has_values = problem.value_dim > 0;
