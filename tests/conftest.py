@@ -112,6 +112,14 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _leaving_gpu_memory():
+    """Parallel workers share the GPU, and would each keep the blocks of their largest test."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture
 def nothing_built(monkeypatch, tmp_path):
     monkeypatch.setenv("SDPA_ROCM_CACHE_DIR", str(tmp_path / "cache"))
