@@ -27,7 +27,8 @@ RAGGED = {f"{name}-ragged": replace(step, padded=True) for name, step in BY_NAME
 # TFLOP/s, from csrc/emulator/model/rates.h
 MATRIX = {"gfx942": 751.5, "gfx950": 1541.4, "gfx1250": 3565.2}
 # The batch is run in so many equal parts, of which each has a whole number of compute units.
-PARTS = {"gfx942": 16, "gfx950": 64, "gfx1250": 64}
+# Each needs two sequences or more: a lone one would skip the plan that the whole batch runs.
+PARTS = {"gfx942": 16, "gfx950": 32, "gfx1250": 32}
 RAGGED_PARTS = 8
 
 

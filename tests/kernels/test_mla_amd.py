@@ -86,7 +86,7 @@ def test_variant(chip, spec):
 @pytest.mark.sampled
 def test_maxima_that_move_late(chip, heads):
     """Each key outgrows one row, in whichever wave and lane. The other rows' bits stay."""
-    call, _ = make_step([1], [640], heads=(heads, 1), **MLA)
+    call, _ = make_step([1, 0], [640, 0], heads=(heads, 1), **MLA)
     query, cache, places = call["query"], call["key_cache"], keys_of(call)
     keys = cache[places]
     keys[:, 512:], query[:, :, 512:] = 0, 0
@@ -125,7 +125,7 @@ def test_missing_pages(chip, heads, page_size):
 @every_chip
 @pytest.mark.sampled
 def test_an_empty_pool(chip):
-    call, _ = make_step([1], [100], heads=(16, 1), **MLA)
+    call, _ = make_step([1, 0], [100, 0], heads=(16, 1), **MLA)
     cache = call["key_cache"][:0]
     with running(chip, NARROW):
         output, logsumexp = paged_attention(
@@ -137,7 +137,7 @@ def test_an_empty_pool(chip):
 @every_chip
 @pytest.mark.sampled
 def test_a_pool_past_4_gib(chip):
-    call, _ = make_step([1], [200], heads=(16, 1), **MLA | {"page_size": 16})
+    call, _ = make_step([1, 0], [200, 0], heads=(16, 1), **MLA | {"page_size": 16})
     compact = call["key_cache"]
     memory = torch.empty(len(compact), 2**28, dtype=compact.dtype)  # Untouched, it takes no room.
     cache = memory[:, : compact[0].numel()].view(compact.shape).copy_(compact)
@@ -159,7 +159,7 @@ def test_more_sequences_than_the_plan_takes_at_once(chip):
 
 @pytest.mark.parametrize("reason", ["values of their own", "far slots"])
 def test_the_plain_kernel_serves_the_rest(reason):
-    call, dense = make_step([1], [20], heads=(16, 1), **MLA | {"page_size": 16})
+    call, dense = make_step([1, 0], [20, 0], heads=(16, 1), **MLA | {"page_size": 16})
     if reason == "far slots":
         memory = torch.empty(*call["key_cache"].shape[:3], 2**22, dtype=torch.bfloat16)
         cache = memory[..., :576].copy_(call["key_cache"])

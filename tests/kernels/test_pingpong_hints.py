@@ -76,7 +76,7 @@ def test_the_rewrites_take_effect(chip):
         ("gfx1250", "@sdpa_vote", "@other", "a vote for each"),
         ("gfx950", "@sdpa_tally", "@other", "one tally"),
         ("gfx950", "amdgpu_kernel", "other", "one kernel"),
-        ("gfx942", " inreg ", " inreg, ", "arguments that place"),
+        ("gfx942", " inreg ", " inreg, ", "arguments to load"),
         ("gfx950", "attributes #N", "attributes #99", "the kernel's attributes"),
         ("gfx950", "= getelementptr", "= call ptr @other", "instructions that can be moved"),
         ("gfx950", "#N = {", '#N = { "target-features"="+xnack"', "room for"),

@@ -39,8 +39,14 @@ def _with_attributes(llvm_ir: str, attributes: dict[str, str | None]) -> str:
 
 def _with_declarations(llvm_ir: str) -> str:
     """Of what the rewrites call."""
-    wanted = "declare void @llvm.fake.use(...)", "declare void @llvm.amdgcn.sched.barrier(i32)"
-    missing = (line for line in wanted if line.partition("(")[0] + "(" not in llvm_ir)
+    wanted = (
+        "declare void @llvm.fake.use(...)",
+        "declare void @llvm.amdgcn.sched.barrier(i32)",
+        "declare i32 @llvm.amdgcn.ballot.i32(i1)",
+        "declare i64 @llvm.amdgcn.ballot.i64(i1)",
+    )
+    declared = re.findall(r"^declare .*?(@[\w.]+\()", llvm_ir, re.MULTILINE)
+    missing = (line for line in wanted if not any(name in line for name in declared))
     return "\n".join([llvm_ir, *missing, ""])
 
 

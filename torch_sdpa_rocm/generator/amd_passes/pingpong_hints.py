@@ -58,7 +58,7 @@ def with_ballot(llvm_ir: str, C: Constants) -> str:
     )
     llvm_ir, count = TALLY.subn(ballot, VOTE.sub("", llvm_ir))
     expect(count == 1, "one tally of the votes")
-    return f"{llvm_ir}\ndeclare {lanes} @llvm.amdgcn.ballot.{lanes}(i1)\n"
+    return llvm_ir
 
 
 def _with_scalar_lookups(llvm_ir: str) -> str:

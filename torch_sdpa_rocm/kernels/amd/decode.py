@@ -93,6 +93,14 @@ def _masked(
 
 
 @gluon.jit
+def _summands(weights: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """A sum for each key spares a reduction in each step, but wide heads lack the registers."""
+    if C.value_width > 128:
+        weights = gl.sum(weights, 1)[:, None]
+    return weights
+
+
+@gluon.jit
 def _merged(state: Softmax, C: gl.constexpr) -> Softmax:
     """The waves' states as one. They cross LDS once, so that the sums are within each lane."""
     LAYOUT: gl.constexpr = layouts.merging(C)
@@ -147,7 +155,7 @@ def decode_stream(
     slopes = alibi_of_head(alibi, batch, work.sequence, work.number, heads[:, None], one, C)
     zeros = gl.full([ROWS, C.tile_keys], 0.0, gl.float32, LAYOUT)
     row_max = gl.full([ROWS], float("-inf"), gl.float32, gl.SliceLayout(1, LAYOUT))
-    sums, total = zeros, gl.full([ROWS, C.value_width], 0.0, gl.float32, LAYOUT)
+    sums, total = _summands(zeros, C), gl.full([ROWS, C.value_width], 0.0, gl.float32, LAYOUT)
     # All waves take as many steps, since a change of layout may hold a barrier.
     for step in range(gl.cdiv(work.end - work.begin, TURN)):
         first_key, since_look = work.begin + step * TURN + own, (step + 1) & (steps_per_look(C) - 1)
@@ -162,7 +170,7 @@ def decode_stream(
 
         rescale = rescale_to(gl.maximum(row_max, gl.max(scores, 1)), row_max, one, False)
         weights, alpha = exp_scores(rescale, scores, False), rescale.alpha[:, None]
-        row_max, sums = rescale.row_max, sums * alpha + weights
+        row_max, sums = rescale.row_max, sums * alpha + _summands(weights, C)
         weights = _batched(narrow(weights, DTYPE, C), layouts.operand("weights", C), C)
         total = _product(weights, value_operand(values, DTYPE, C), total * alpha, C)
         values = start_loads(value_cache, next_runs, "values", C)
