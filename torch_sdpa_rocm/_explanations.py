@@ -15,6 +15,7 @@ import torch
 from ._extension import native
 from .generator.kernel_list import Job, write_kernel_list
 from .generator.spec import KernelSpec
+from .kernels.registry import KINDS
 from .ops import without_causal_bias
 
 # The tiers whose reasons the table gives beside each.
@@ -129,7 +130,13 @@ class Recording(list[Explanation]):
         jobs = [job for run in list(self) for job in run._jobs]
         paged = ((chip, spec) for chip, spec in jobs if spec.pages != "none")
         writers = [(chip, writer) for chip, spec in paged for writer in spec.writers]
-        write_kernel_list(Path(path), jobs + writers)
+        # A server that drains to one sequence runs the decode kernels for padded queries.
+        lone = [
+            (chip, dataclasses.replace(spec, packed=False))
+            for chip, spec in jobs
+            if spec.rows or KINDS[spec.kind].grid == "output_columns"
+        ]
+        write_kernel_list(Path(path), jobs + writers + lone)
 
     def __repr__(self) -> str:
         """One row for each kind of call, whatever its B, Sq and Sk."""

@@ -132,7 +132,11 @@ def test_only_a_barrier_that_parts_no_write_from_a_read_is_dropped():
     barrier = "  tail call void @llvm.amdgcn.s.barrier(), !dbg !1\n"
     write, read = "  store i32 0, ptr addrspace(3) %1\n", "  %2 = load i32, ptr addrspace(3) %3\n"
     assert decode_hints._without_barrier(barrier + write + read) == write + read
-    for needed in (write + barrier + read, barrier + write + barrier + read):
+    for needed in (
+        write + barrier + read,
+        barrier + write + barrier + read,
+        barrier + read + write,
+    ):
         assert decode_hints._without_barrier(needed) == needed
 
 

@@ -8,11 +8,19 @@ import torch
 
 from support.bundles import bundle_specs
 from support.server import Server
-from torch_sdpa_rocm import explain, record
+from support.steps import make_step
+from torch_sdpa_rocm import explain, paged_attention, record
 from torch_sdpa_rocm._extension import native
 from torch_sdpa_rocm.generator import store
+from torch_sdpa_rocm.generator.kernel_list import read_kernel_list
 from torch_sdpa_rocm.kernels.chips import CHIPS
 from torch_sdpa_rocm.testing import emulate
+
+MLA = {"heads": (16, 1), "dims": (576, 512), "is_latent": True}
+
+
+def saved_names(path):
+    return {spec.name for _, spec in read_kernel_list(path)}
 
 
 @pytest.mark.parametrize("chip", CHIPS, ids=lambda chip: chip.architecture)
@@ -46,8 +54,7 @@ def test_the_paged_option_covers_every_kind_of_call(chip, dims):
 
 @pytest.mark.parametrize("architecture", ["gfx950", "sm_90"])
 def test_the_command_that_a_miss_names_builds_the_kernel(architecture):
-    specs = bundle_specs(architecture, "--dtype bf16 --head-dim 128 --paged query")
-    for spec in (spec for spec in specs if spec.packed):
+    for spec in bundle_specs(architecture, "--dtype bf16 --head-dim 128 576/512 --paged query"):
         options = store._precompile_command(architecture, spec).partition("--output DIR")[2]
         assert spec in bundle_specs(architecture, options), options
 
@@ -60,7 +67,33 @@ def test_a_recording_names_the_kernel_that_fills_the_cache(tmp_path):
     passes.save(tmp_path / "kernels.json")
     text = (tmp_path / "kernels.json").read_text()
     assert text.count('"write_cache"') == 1
-    assert len(json.loads(text)["kernels"]) == len(chip.launches)
+    assert set(chip.launches) <= saved_names(tmp_path / "kernels.json")
+
+
+@pytest.mark.parametrize("options", [{}, MLA], ids=["gqa", "mla"])
+def test_a_recording_of_a_busy_server_covers_a_lone_sequence(tmp_path, options):
+    busy, lone = (make_step([1] * n, [600] * n, **options)[0] for n in (2, 1))
+    with emulate("gfx950"):
+        with record() as passes:
+            paged_attention(**busy)
+        with record() as later:
+            paged_attention(**lone)
+    passes.save(tmp_path / "kernels.json")
+    assert set(later[0].kernels) <= saved_names(tmp_path / "kernels.json") - {*passes[0].kernels}
+
+
+def test_a_lone_mla_step_is_explained_by_the_kernel_that_it_runs():
+    call, _ = make_step([1], [600], **MLA)
+    tensors = [call.pop(name) for name in ("query", "key_cache", "value_cache")]
+    native.clear_plans()
+    native.set_kernel_check(lambda _, spec: "it is gone" if json.loads(spec)["packed"] else None)
+    try:
+        with emulate("gfx950"):
+            explained = explain(*tensors, "paged_attention", **call)
+    finally:
+        native.set_kernel_check(store.why_missing)
+        native.clear_plans()
+    assert explained.kernels[0].startswith("mla_") and "tuned" not in explained.declined
 
 
 @pytest.mark.parametrize(

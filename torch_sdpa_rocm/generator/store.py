@@ -168,7 +168,8 @@ def _precompile_command(architecture: str, spec: KernelSpec) -> str:
     }
     if spec.kind == "write_cache" and spec.value_dim == 0:
         spec = replace(spec, value_dim=MLA_DIMS[1])
-    if kind.grid == "output_columns" and spec.packed:
+    # Only paged calls split packed queries or heads this wide.
+    if kind.grid == "output_columns" and (spec.packed or spec.value_dim > 256):
         command += " --paged query"
     if spec.pages != "none":
         command += f" --paged {spec.pages.replace(spec.dtype, 'query')}"

@@ -294,6 +294,7 @@ Choice choose_generated(const Problem& problem, const Pass& pass, const Inventor
 
 std::optional<Refusal> why_only_decoded(const Problem& problem, const Inventory& inventory) {
   if (!problem.keys.paging || !problem.has_rows()) return std::nullopt;
+  if (const auto padded = without_plan(problem)) return why_only_decoded(*padded, inventory);
   for (const Kind* kind : tables().tuned_kinds) {
     if (!decodes_on(*kind, *problem.gpu) || !kind->tuned->is_latent ||
         !contains(kind->tuned->head_dims, std::pair{problem.head_dim, problem.value_dim}))

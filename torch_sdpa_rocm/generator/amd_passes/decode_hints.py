@@ -11,7 +11,7 @@ PRODUCT = f"call .*{ROLES['product']}"
 BARRIER = re.compile(
     r"^.*call void @llvm\.amdgcn\.s\.barrier(\.signal\(.*\n.*\.barrier\.wait)?\(.*\n", re.MULTILINE
 )
-LDS_ACCESS = re.compile(f"{ROLES['read']}|{ROLES['write']}", re.MULTILINE)
+LDS_ACCESS = re.compile(f"{ROLES['read']}|(?P<write>{ROLES['write']})", re.MULTILINE)
 END = "\n}\n"
 
 
@@ -21,8 +21,9 @@ def _without_barrier(loop: str) -> str:
     Triton still parts one step from the next, so the waves would all want LDS at the same time.
     """
     barriers, access = list(BARRIER.finditer(loop)), LDS_ACCESS.search(loop)
-    is_needless = len(barriers) == 1 and access and barriers[0].start() < access.start()
-    return BARRIER.sub("", loop) if is_needless else loop
+    if len(barriers) == 1 and access and access["write"] and barriers[0].start() < access.start():
+        return BARRIER.sub("", loop)
+    return loop
 
 
 def with_hints(llvm_ir: str, C: Constants) -> str:
