@@ -52,6 +52,14 @@ def test_products_pass_a_barrier_and_lds_accesses_do_not():
     assert found.index(BARRIER) < found.index(write("p0"))
 
 
+def test_writes_that_are_spread_out_still_precede_their_barrier():
+    first = [product(f"p{n}", "old") for n in range(2)]
+    second = [read("a"), *(product(f"q{n}", "a") for n in range(14))]
+    writes = [write(f"w{n}") for n in range(8)]
+    found = order([*first, *writes, BARRIER, *second], Pace(1, 1, 2, 1, refills=True))
+    assert max(map(found.index, writes)) < found.index(BARRIER)
+
+
 def test_copies_keep_their_order():
     address = ["  %x = add i32 %n, 1", "  %y = mul i32 %x, 3"]
     copies = [

@@ -101,6 +101,7 @@ def constants(spec: KernelSpec, chip: Chip, tiles: Tiles) -> Constants:
         packed=spec.packed,
         paged=spec.pages != "none",
         fp8=spec.pages if spec.pages in FP8_DTYPES else "none",
+        casts_fp8=spec.pages == chip.native_fp8 and triton_version() >= chip.fp8_triton,
         paired_values=_pairs_values(spec, chip),
         queries_in_fp16=spec.pages in FP8_DTYPES
         and spec.dtype == "bf16"

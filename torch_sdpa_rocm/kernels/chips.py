@@ -21,6 +21,8 @@ class Chip:
     transposes_bytes: bool = False  # likewise
     rounds_to_bf16: bool = True  # in one instruction
     native_fp8: str | None = "e4m3fn"  # the format that an instruction widens
+    # The first release to use that instruction. Earlier ones widen NaN to bf16's 480.
+    fp8_triton: tuple[int, int] = (3, 6)
     interleaves_residual: bool = False  # see common/residual.py
     oldest_triton: tuple[int, int] = (3, 6)
     # The release whose builds by AMD abort on some pipelined loops, and get others wrong
@@ -37,9 +39,9 @@ CHIPS = (
     Chip("gfx942",  "gfx942",  64,  64 * KIB, "mfma", 3, (32, 32,  8),
          rounds_to_bf16=False, native_fp8="e4m3fnuz"),
     Chip("gfx950",  "gfx950",  64, 160 * KIB, "mfma", 4, (32, 32, 16), "direct",
-         transposes_reads=True, faulty_amd_triton=(3, 7)),
+         transposes_reads=True, fp8_triton=(3, 7), faulty_amd_triton=(3, 7)),
     Chip("gfx1250", "gfx1250", 32, 320 * KIB, "wmma", 3, (16, 16, 32), "tensor",
-         transposes_reads=True, transposes_bytes=True, oldest_triton=(3, 7)),
+         transposes_reads=True, transposes_bytes=True, fp8_triton=(3, 8), oldest_triton=(3, 7)),
     Chip("sm_90",   "sm_90",   32, 227 * KIB, "mma", interleaves_residual=True),
 )
 # fmt: on

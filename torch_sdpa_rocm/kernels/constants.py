@@ -29,6 +29,7 @@ class Constants:
     packed: bool  # the queries, and the keys too unless they are paged
     paged: bool
     fp8: str
+    casts_fp8: bool  # whether Triton's own cast widens it with the chip's instruction
     paired_values: bool
     queries_in_fp16: bool
     key_alignment: int  # of the first key, or row, of each tile in a loop

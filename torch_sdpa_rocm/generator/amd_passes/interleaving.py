@@ -143,15 +143,15 @@ class Schedule:
             each.deadline = min((user.deadline for user in each.users), default=end)
             if each.role in ("fetch", "copy"):
                 each.deadline = min(each.deadline, end * 7 // 8 if pace.refills else end // 2)
+            closing = [b.deadline for b in self.barriers[each.section : each.section + 1]]
             if each in writes:  # One at a time, each with all that leads to it, to spare registers
-                each.deadline = end * 3 // 4 * (writes.index(each) + 1) // len(writes)
+                turn = end * 3 // 4 * (writes.index(each) + 1) // len(writes)
+                each.deadline = min([turn, *closing])
                 landing.add(each)
             elif each.role != "read" and each.users and landing.issuperset(each.users):
                 landing.add(each)
             elif each.role in ("read", "write"):
-                closing = self.barriers[each.section : each.section + 1]
-                each.deadline = min([each.deadline, *(barrier.deadline for barrier in closing)])
-                each.deadline -= pace.read
+                each.deadline = min([each.deadline, *closing]) - pace.read
             elif each.role != "renaming":
                 each.deadline -= 1
 

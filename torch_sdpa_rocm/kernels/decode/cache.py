@@ -67,7 +67,7 @@ def _widen_by_bits(bits: tl.tensor, IS_FNUZ: tl.constexpr) -> tl.tensor:
 def widen(tile: tl.tensor, DTYPE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
     """Every dtype holds fp8 exactly."""
     if C.fp8 != "none":
-        if C.fp8 != C.chip.native_fp8:
+        if not C.casts_fp8:
             tile = _widen_by_bits(tile, C.fp8 == "e4m3fnuz")
         elif C.fp8 == "e4m3fnuz":
             tile = tile.to(tl.float8e4b8, bitcast=True)
